@@ -1,0 +1,1 @@
+"""Train DFlash drafters for speculative decoding. The public functions are in `dflash_pipeline.api`."""

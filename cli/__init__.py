@@ -1,0 +1,3 @@
+"""The `dflash` command."""
+
+DEMO_FOLDER = "dflash-demo"

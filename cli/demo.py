@@ -1,0 +1,34 @@
+"""`dflash demo`: all three stages on a real model, small enough for two CPU cores."""
+
+from pathlib import Path
+
+from ..common.console import say
+from ..common.devices import parse_devices
+from ..common.settings import Location
+from ..extract.extraction import extract
+from ..extract.settings import ExtractSettings
+from ..train.evaluation import Evaluation, evaluate
+from ..train.settings import EvalSettings, TrainSettings
+from ..train.training import train
+from . import DEMO_FOLDER
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(__file__).with_name("demo.jsonl")  # the target's greedy answers; benchmarks/demo_data.py writes it
+
+
+def demo(out: Location = DEMO_FOLDER, *, devices: str | None = None) -> Evaluation:
+    """Trains a small drafter in `out`, and measures it on prompts that it has not seen."""
+    cache, run, device = Path(out) / "cache", Path(out) / "run", parse_devices(devices)[0]
+    say(f"1/3: extracting the hidden states of {TARGET} into {cache}")
+    extract(ExtractSettings(target=TARGET, data=[DATA], cache=cache, val_fraction=0.05, compile=False, devices=device))
+    say(f"2/3: training a drafter in {run}")
+    train(
+        TrainSettings(
+            cache=[cache], out=run, devices=device, steps=300, save_every=100, draft_layers=1, block_size=6,
+            pack_tokens=512, anchors=128, batch_packs=1,
+        )
+    )  # fmt: skip
+    say("3/3: decoding held-out prompts, with the drafter and without")
+    return evaluate(
+        EvalSettings(drafter=[run / "drafter"], target=TARGET, cache=cache, limit=10, max_new_tokens=64, devices=device)
+    )

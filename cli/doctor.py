@@ -1,0 +1,61 @@
+"""`dflash doctor`: whether this machine is ready."""
+
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+from ..common.console import human_size, say
+from ..common.devices import parse_devices
+from ..common.processes import Worker, run_workers
+from ..train.probe import TOLERANCE, probe
+
+PACKAGES = ("dflash-pipeline", "torch", "transformers", "zarr", "datasets")
+KERNELS = {
+    "triton": "training on a GPU needs it, and it comes with PyTorch's CUDA builds",
+    "flash-linear-attention": "pip install flash-linear-attention, for fast Qwen3.5 and 3.6 targets",
+    "torchao": "pip install torchao, for --precision fp8",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    ok: bool
+    versions: dict[str, str]
+    kernels: dict[str, str]
+    devices: dict[str, str]
+
+
+def doctor(*, devices: str | None = None) -> Diagnosis:
+    """Lists the versions and fast kernels, and runs training's attention on each device in a process of its own."""
+    versions = {"python": platform.python_version()} | {name: _version(name) or "missing" for name in PACKAGES}
+    versions["cuda"] = torch.version.cuda or "none: this is a CPU build of PyTorch"
+    kernels = {name: _version(name) or f"missing: {advice}" for name, advice in KERNELS.items()}
+    kernels["C compiler"] = shutil.which("gcc") or shutil.which("clang") or "missing: install gcc, which triton needs"
+    names = list(dict.fromkeys(parse_devices(devices)))
+    say(f"Probing attention on {', '.join(names)}.")
+    results = run_workers(_examine, [[name] for name in names])
+    return Diagnosis(all(ok for ok, _ in results), versions, kernels, {n: text for n, (_, text) in zip(names, results)})
+
+
+def _examine(worker: Worker) -> tuple[bool, str]:
+    about = "SDPA"
+    try:
+        if worker.devices[0] != "cpu":
+            card = torch.cuda.get_device_properties(worker.devices[0])
+            about = (
+                f"{card.name}, sm_{card.major}{card.minor}, {human_size(card.total_memory)}: compiled flex_attention"
+            )
+        error = probe(worker)
+    except Exception as failure:  # whatever went wrong is the diagnosis
+        return False, f"{about} FAILED: {type(failure).__name__}: {str(failure).strip()[:500]}"
+    return error < TOLERANCE, f"{about} {'works' if error < TOLERANCE else 'is WRONG'} (relative error {error:.1e})"
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,145 @@
+"""The commands: parse, call, print. Heavy imports wait until a command runs."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any, TypeVar
+
+import click
+
+from ..common.errors import Interrupted, UserError
+from ..common.processes import is_leader
+from ..common.settings import DEVICES_HELP
+from ..extract.settings import ExtractSettings, RegenerateSettings
+from ..train.settings import EvalSettings, TrainSettings
+from . import DEMO_FOLDER, show
+from .options import common_options, options_of, without_overruled
+
+T = TypeVar("T")
+INTERRUPTED = 130
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Interrupted as stop:
+            click.echo(str(stop), err=True)
+        except KeyboardInterrupt:
+            click.echo("\nStopped. The same command resumes.", err=True)
+        except UserError as error:
+            raise click.ClickException(str(error)) from None
+        sys.exit(INTERRUPTED)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="dflash-pipeline")
+def main() -> None:
+    """Train DFlash drafters for speculative decoding. Running a command again resumes it."""
+
+
+def answer(call: Callable[[], T], describe: Callable[[T], None], as_json: bool) -> T:
+    with redirect_stdout(sys.stderr):  # whatever a library prints, stdout holds only the result
+        result: Any = call()
+    if is_leader() and as_json:
+        click.echo(json.dumps(asdict(result)))
+    elif is_leader():
+        describe(result)
+    return result
+
+
+@main.command()
+@click.option("--out", default=DEMO_FOLDER, show_default=True, help="Where to put the cache and the run.")
+@click.option("--devices", help=DEVICES_HELP)
+@common_options
+def demo(out: str, devices: str | None, as_json: bool) -> None:
+    """Extract, train and evaluate on a small real model, in a few minutes."""
+    from .demo import demo
+
+    answer(lambda: demo(out, devices=devices), show.evaluation, as_json)
+
+
+@main.command()
+@options_of(RegenerateSettings)
+@common_options
+def regenerate(as_json: bool, **values: Any) -> None:
+    """Have the target answer prompts, or rewrite the answers of conversations."""
+    settings = RegenerateSettings(**values)
+    from ..extract.regeneration import regenerate
+
+    answer(lambda: regenerate(settings), show.regenerated, as_json)
+
+
+@main.command()
+@options_of(ExtractSettings)
+@common_options
+def extract(as_json: bool, **values: Any) -> None:
+    """Run the target over chat data and cache its hidden states."""
+    settings = ExtractSettings(**without_overruled(values))
+    from ..extract.extraction import extract
+
+    answer(lambda: extract(settings), show.cache, as_json)
+
+
+@main.command()
+@click.argument("url")
+@click.option("--verify", is_flag=True, help="Read every byte, and name the files that are damaged.")
+@click.option("--sample", type=int, help="Show this sample's text, with the supervised tokens highlighted.")
+@common_options
+def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
+    """Show what a cache holds."""
+    from ..common.cache import damage_error
+    from ..common.inspection import inspect
+
+    if damaged := answer(lambda: inspect(url, verify=verify, sample=sample), show.cache, as_json).damaged:
+        raise damage_error(url, damaged)
+
+
+@main.command()
+@options_of(TrainSettings)
+@common_options
+def train(as_json: bool, **values: Any) -> None:
+    """Train a drafter from caches, without the target."""
+    settings = TrainSettings(**without_overruled(values))
+    from ..train.training import train
+
+    answer(lambda: train(settings), show.trained, as_json)
+
+
+@main.command()
+@click.argument("run")
+@click.option("--out", required=True, help="The drafter's folder.")
+@click.option("--pick", type=click.Choice(["best", "last"]), default="best", show_default=True, help="The checkpoint.")
+@common_options
+def export(run: str, out: str, pick: Any, as_json: bool) -> None:
+    """Write a servable drafter from a run's checkpoint, even while the run goes on."""
+    from ..train.exporting import export
+
+    answer(lambda: export(run, out, pick=pick), show.exported, as_json)
+
+
+@main.command("eval")
+@options_of(EvalSettings)
+@common_options
+def evaluate(as_json: bool, **values: Any) -> None:
+    """Measure drafters in real speculative decoding."""
+    settings = EvalSettings(**without_overruled(values))
+    from ..train.evaluation import evaluate
+
+    answer(lambda: evaluate(settings), show.evaluation, as_json)
+
+
+@main.command()
+@click.option("--devices", help=DEVICES_HELP)
+@common_options
+def doctor(devices: str | None, as_json: bool) -> None:
+    """Check the versions, the fast kernels and the attention on each device."""
+    from .doctor import doctor
+
+    if not answer(lambda: doctor(devices=devices), show.diagnosis, as_json).ok:
+        raise UserError("The attention probe failed on some device, so training would too.")

@@ -1,0 +1,1 @@
+"""What both stages use: the cache and its codecs, chat data, the target, devices and processes."""

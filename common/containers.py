@@ -1,0 +1,216 @@
+"""Files and data sets to rows. A row stays unparsed where it can, so that workers share the parsing."""
+
+import csv
+import glob
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from .errors import RowError, UserError
+from .files import checksum, stream
+from .hub import is_hub_name
+from .settings import Location
+
+MAX_ROW_CHARS = 64 << 20
+PIECE_CHARS = 1 << 20
+TITLE_ROWS = 20  # how far down a CSV's header may be
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
+SIDE_FILES = ("dataset_info.json", "dataset_infos.json", ".state.json", ".rejected.jsonl")
+TOO_LONG = f"the row is over {MAX_ROW_CHARS >> 20} MB"
+JSON_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+(?P<closed>")?|[{}\[\]]|[^\s,"{}\[\]]+')
+
+Content = str | dict[str, Any] | RowError  # JSON text, a parsed row, or why there is none
+IsHeader = Callable[[list[str]], bool]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    on_hub: bool = False
+
+    @property
+    def suffix(self) -> str:
+        path = Path(self.name.lower())
+        return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
+
+    def rows(self, is_header: IsHeader) -> Iterator[tuple[int, Content]]:
+        """Each row with its line, counted from 1. Tables without lines count their rows."""
+        try:
+            if self.on_hub:
+                yield from enumerate(map(_without_nulls, self._data_set()), 1)
+            elif self.suffix in (".parquet", ".arrow"):
+                yield from enumerate((_without_nulls(row) for batch in self._batches() for row in batch.to_pylist()), 1)
+            else:
+                with self._text() as text:
+                    yield from _csv_rows(text, is_header) if self.suffix in (".csv", ".tsv") else _json_rows(text)
+        except (OSError, UnicodeError, pa.ArrowException, RowError) as error:
+            raise UserError(f"Cannot read {self.name}: {error}") from error
+
+    def fingerprint(self) -> str:
+        return self._data_set()._fingerprint if self.on_hub else checksum(stream(Path(self.name)))
+
+    def _text(self) -> TextIO:
+        binary = io.BufferedReader(pa.input_stream(self.name, COMPRESSIONS.get(Path(self.name).suffix.lower())))
+        # Bytes that are not text become lone surrogates, for which their row alone is rejected.
+        return io.TextIOWrapper(binary, json.detect_encoding(binary.peek(4)[:4]), errors="surrogateescape")
+
+    def _batches(self) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        if self.suffix == ".parquet":
+            return pyarrow.parquet.ParquetFile(self.name).iter_batches(256)
+        try:
+            return iter(pa.ipc.open_stream(pa.OSFile(self.name)))
+        except pa.ArrowInvalid:
+            file = pa.ipc.open_file(pa.OSFile(self.name))
+            return map(file.get_batch, range(file.num_record_batches))
+
+    def _data_set(self) -> Any:
+        import datasets
+
+        name, config, split = [*self.name.split(":"), "", ""][:3]
+        try:
+            return datasets.load_dataset(name, config or None, split=split or "train")
+        except Exception as error:  # the loader raises many types
+            raise UserError(
+                f"{self.name} is not a file, and the Hub did not supply it as name[:config[:split]]: {error}"
+            ) from error
+
+
+def find_sources(data: Sequence[Location]) -> list[Source]:
+    return [source for location in data for source in _expand(str(location))]
+
+
+def _expand(name: str) -> list[Source]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [Source(str(path))]
+    if (path / "dataset_dict.json").is_file():
+        if not (path / "train").is_dir():
+            raise UserError(f"{name} holds several splits and none is named train. Point --data at one of them.")
+        return _expand(str(path / "train"))
+    if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():  # from save_to_disk
+        return [Source(str(file)) for file in sorted(path.glob("data-*.arrow"))]
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{name} is not a regular file. The data is read more than once, so save it to a file first.")
+    pattern = glob.escape(str(path)) + "/**" if path.is_dir() else str(path)
+    found = []
+    for match in sorted(glob.glob(pattern, recursive=True)):
+        if Path(match).is_file():
+            if Source(match).suffix in SUFFIXES and not match.endswith(SIDE_FILES):
+                found.append(Source(match))
+        elif not path.is_dir() and "**" not in pattern:
+            found += _expand(match)
+    if found:
+        return found
+    if is_hub_name(name.split(":")[0]) and Source(name).suffix not in SUFFIXES and not path.parent.exists():
+        return [Source(name, on_hub=True)]
+    raise UserError(f"Found no data at {name}. Give a file ({', '.join(SUFFIXES)}), a folder, a glob or a Hub name.")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every row the keys of all rows, as nulls, which a template would print."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _json_rows(text: TextIO) -> Iterator[tuple[int, Content]]:
+    """JSON Lines, or else an array or a series of indented objects. The first line tells which."""
+    pieces = iter(lambda: text.readline(PIECE_CHARS), "")
+    head: list[str] = []
+    for piece in pieces:
+        head.append(piece)
+        if len(filled := [line.strip() for line in head if line.strip()]) == 2:
+            break
+    if not head or not filled:
+        return
+    lists_on_lines = len(filled) == 2 and filled[0].endswith("]") and filled[1].startswith(("[", "{"))
+    if filled[0] == "{" or (filled[0].startswith("[") and not lists_on_lines):
+        yield from _json_values(chain(head, pieces))
+        return
+    number, line, size = 1, [], 0
+    for piece in chain(head, pieces, "\n"):
+        if (size := size + len(piece)) <= MAX_ROW_CHARS:
+            line.append(piece)
+        if piece.endswith("\n"):
+            if size > MAX_ROW_CHARS:
+                yield number, RowError(TOO_LONG)
+            elif row := "".join(line).strip().lstrip("\ufeff"):  # joined files have a byte order mark each
+                yield number, row
+            number, line, size = number + 1, [], 0
+
+
+def _json_values(pieces: Iterator[str]) -> Iterator[tuple[int, Content]]:
+    """Cuts JSON into rows by matching brackets, so that neither a bad row nor a huge file is ever parsed whole."""
+    number, began, size, carried, in_array = 1, 1, 0, "", False
+    awaited = bytearray()  # the closing brackets that the current row still needs
+    row: list[str] = []
+    for piece in pieces:
+        text, start, carried = carried + piece, len(carried), ""
+        for token in JSON_TOKEN.finditer(text):
+            first = text[token.start()]
+            if not awaited and first == ("]" if in_array else "["):
+                in_array = not in_array
+                continue
+            if not awaited and token.start() >= start:
+                began, start, size, row = number, token.start(), 0, []
+                if first not in "{[":
+                    yield number, RowError("the row is not a JSON object")
+            if first == '"' and not token["closed"] and not text.endswith("\n"):
+                carried = '"' + text[token.end() :]  # the string goes on in the next piece, perhaps in mid-escape
+                break
+            if first in "{[":
+                awaited += b"}" if first == "{" else b"]"
+            elif first in "}]":
+                if not awaited or awaited.pop() != ord(first):  # there is no telling where the next row starts
+                    raise RowError(f"the brackets or quotes of the row at line {began} do not match")
+                if not awaited:
+                    whole = "".join([*row, text[start : token.end()]])
+                    yield began, RowError(TOO_LONG) if size > MAX_ROW_CHARS else whole
+        if awaited and (size := size + len(text) - start) <= MAX_ROW_CHARS:
+            row.append(text[start:])
+        number += text.endswith("\n")
+    if awaited:
+        yield began, RowError("the file ends inside this row")
+
+
+def _csv_rows(text: TextIO, is_header: IsHeader) -> Iterator[tuple[int, Content]]:
+    """The header is the first line with known columns under some delimiter, so titles above it are passed over."""
+    csv.field_size_limit(MAX_ROW_CHARS)
+    lines = iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")
+    for above, line in enumerate(islice(lines, TITLE_ROWS), 1):  # noqa: B007
+        tries = ((mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in ",;\t|")
+        if found := max((tried for tried in tries if is_header(tried[1])), key=lambda t: len(t[1]), default=None):
+            break
+    else:
+        raise RowError("it has no header with known columns, such as prompt and completion. Name yours with --column.")
+    delimiter, header = found
+    names = [name.strip().lower() for name in header if name.strip()]
+    if len(set(names)) < len(names):
+        raise RowError(f"its header on line {above} names a column twice")
+    padded = f"{delimiter} " in line  # only then is a space after the delimiter not part of the text
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    while True:
+        number = above + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield number, RowError(f"invalid CSV ({error})")
+            continue
+        if not any(cell.strip() for cell in cells) or cells == header:
+            continue
+        if len(cells) < len(names) or any(cells[len(header) :]):
+            yield number, RowError(f"the row and the header differ in their fields ({len(cells)} and {len(header)})")
+        else:
+            yield number, {name: cell for name, cell in zip(header, cells) if cell}

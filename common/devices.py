@@ -1,0 +1,48 @@
+"""The --devices option."""
+
+import re
+
+import torch
+
+from .errors import UserError
+
+
+def parse_devices(spec: str | None) -> list[str]:
+    visible = torch.cuda.device_count()
+    if spec is None:
+        return [f"cuda:{number}" for number in range(visible)] or ["cpu"]
+    parts = [part.strip() for part in spec.lower().split(",")]
+    if set(parts) == {"cpu"}:
+        return parts
+    numbers: list[int] = []
+    for part in parts:
+        match = re.fullmatch(r"(?:cuda:)?(\d{1,4})(?:-(\d{1,4}))?", part)
+        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise UserError(f"Cannot read --devices {spec!r}. Write it like 0-4, 5,6,7, cpu or cpu,cpu,cpu.")
+        numbers += span
+    if len(set(numbers)) < len(numbers):
+        raise UserError(f"--devices {spec} names a GPU twice.")
+    if max(numbers) >= visible:
+        raise UserError(
+            f"--devices {spec} asks for GPU {max(numbers)}, but PyTorch sees {visible} GPUs. "
+            "Choose others, or --devices cpu; `dflash doctor` lists them."
+        )
+    return [f"cuda:{number}" for number in numbers]
+
+
+def device_groups(spec: str | None, size: int = 1) -> list[list[str]]:
+    """The devices of each worker."""
+    devices = parse_devices(spec)
+    if len(devices) % size:
+        raise UserError(f"--gpus-per-target {size} does not divide the {len(devices)} devices. Change --devices.")
+    return [devices[first : first + size] for first in range(0, len(devices), size)]
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """float32 on the CPU, where bfloat16 products can be dozens of times slower."""
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,158 @@
+"""Rows to samples, on every core. Tokens go to a spool file, so memory holds only a few numbers a sample."""
+
+import multiprocessing
+import os
+import signal
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import IO
+
+import numpy as np
+
+from ..common.console import progress
+from ..common.errors import RowError, UserError
+from ..common.processes import cores, exit_after
+from ..common.reader import Reader, Row
+from ..common.rows import SUPERVISED, TOKEN_BYTES
+from ..common.samples import make_samples
+from .settings import ExtractSettings
+
+BATCH_ROWS, BATCH_CHARS = 256, 1 << 20
+MAX_PROCESSES = 64  # beyond this, the one process that reads the files cannot keep up
+SAMPLE = np.dtype([("length", "i8"), ("source", "i8"), ("line", "i8"), ("row", "i8"), ("group", "u8")])
+COUNTS = (
+    "rows",
+    "rejected",
+    "dropped",
+    "truncated",
+    "cut_off",
+    "split",
+    "split_tokens",
+    "answer_tokens",
+    "answer_tokens_lost",
+    "unrendered_reasoning",
+    "unrendered_calls",
+)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Every sample of the data, in the order read."""
+
+    samples: np.ndarray  # of SAMPLE
+    counts: dict[str, int]
+    used_tokens: np.ndarray  # bool [vocabulary]
+    first_words: list[np.ndarray]  # of the samples to preview
+
+
+@dataclass
+class _Batch:
+    words: list[np.ndarray] = field(default_factory=list)
+    samples: list[tuple] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    rejected: list[tuple[int, int, RowError]] = field(default_factory=list)
+
+
+def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | None) -> Corpus:
+    """Writes the samples' token words to `spool`, back to back."""
+    samples, first_words = [], list[np.ndarray]()
+    counts, used = Counter[str](), np.zeros(reader.vocabulary, bool)
+    with progress("Planning", None, "rows") as update:
+        for batch in _tokenized(reader, settings):
+            words = np.concatenate([np.empty(0, np.uint32), *batch.words])
+            if (words % SUPERVISED).max(initial=0) >= len(used):
+                raise UserError(
+                    "The tokenizer has tokens that the target's embedding lacks: they do not belong together."
+                )
+            used[words % SUPERVISED] = True
+            if spool:
+                spool.write(words.tobytes())
+            samples.append(np.array(batch.samples, SAMPLE))
+            first_words += batch.words[: settings.preview - len(first_words)]
+            counts.update(batch.counts)
+            for rejection in batch.rejected:
+                reader.reject(*rejection)
+            update(counts["rows"])
+    reader.judge(counts["rows"])
+    if not sum(map(len, samples)):
+        raise UserError(f"Every prompt fills --max-length {settings.max_length}, which leaves no answer. Raise it.")
+    return Corpus(np.concatenate(samples), {name: counts[name] for name in COUNTS}, used, first_words)
+
+
+def spooled_words(spool: IO[bytes], lengths: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
+    spool.flush()
+    starts = np.cumsum(lengths) - lengths
+    for sample in order:
+        yield np.frombuffer(
+            os.pread(spool.fileno(), lengths[sample] * TOKEN_BYTES, starts[sample] * TOKEN_BYTES), "<u4"
+        )
+
+
+def _tokenized(reader: Reader, settings: ExtractSettings) -> Iterator[_Batch]:
+    batches = _row_batches(reader.rows())
+    processes = min(cores(), MAX_PROCESSES)
+    head = list(islice(batches, 4))
+    if len(head) < 4 or processes == 1:
+        yield from (_tokenize(rows, reader, settings) for rows in chain(head, batches))
+        return
+    # Forked workers share the loaded tokenizer and libraries, so memory barely grows with the cores.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _adopt, (reader, settings)) as pool:
+        flying: deque[Future[_Batch]] = deque()
+        try:
+            for rows in chain(head, batches):
+                flying.append(pool.submit(_tokenize_adopted, rows))
+                if len(flying) > 2 * processes:
+                    yield flying.popleft().result()
+            yield from (future.result() for future in flying)
+        except BrokenProcessPool:
+            raise UserError(
+                "A tokenizing process was killed (out of memory, perhaps). Run the command again."
+            ) from None
+
+
+def _row_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch, size = [], 0
+    for row in rows:
+        batch.append(row)
+        size += len(row.content) if isinstance(row.content, str) else 0
+        if len(batch) == BATCH_ROWS or size > BATCH_CHARS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _tokenize(rows: list[Row], reader: Reader, settings: ExtractSettings) -> _Batch:
+    batch = _Batch()
+    for row in rows:
+        try:
+            made = make_samples(reader.parse(row), reader.template, settings.max_length, settings.turns == "last")
+        except RowError as error:
+            batch.rejected.append((row.source, row.line, error))
+            continue
+        batch.words += made.words
+        batch.samples += [(len(words), row.source, row.line, row.number, made.group) for words in made.words]
+        batch.counts.update(made.counts)
+    batch.counts.update(rows=len(rows), rejected=len(batch.rejected))
+    return batch
+
+
+_adopted: tuple[Reader, ExtractSettings]  # in a forked worker
+
+
+def _adopt(reader: Reader, settings: ExtractSettings) -> None:
+    global _adopted
+    _adopted = reader, settings
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    exit_after(parent.join)
+
+
+def _tokenize_adopted(rows: list[Row]) -> _Batch:
+    return _tokenize(rows, *_adopted)

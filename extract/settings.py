@@ -1,0 +1,70 @@
+"""The options of `extract` and `regenerate`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..common.errors import UserError
+from ..common.settings import DataSettings, Location, option
+
+DEFAULT_CODEC = "q8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractSettings(DataSettings):
+    cache: Location = option("Where to write: a folder or an s3:// URL.", free=True)
+    # Codec and layers are compared once they are resolved, so spelling out a default is no change.
+    codec: Literal["bf16", "q8", "q4", "q2", "pca"] | None = option(
+        f"How features are stored. Default: {DEFAULT_CODEC}.", None, free=True
+    )
+    max_size: str | None = option("Pick the most faithful codec that fits in this size, such as 8TB.", None)
+    layers: str | None = option("The layers to tap, such as 1,16,31,46,61. Default: five, evenly.", None, free=True)
+    layers_from: Location | None = option("Tap the layers that this drafter reads.", None, free=True)
+    like: Location | None = option("Reuse this cache's taps, codec and calibration.", None, free=True)
+    max_length: int = option("Cut samples at this many tokens.", 4096, low=2)
+    turns: Literal["all", "last"] = option("Which answers of a conversation to learn from.", "all")
+    top_k: int = option("How many of the target's next-token probabilities to keep.", 32, low=1, high=1024)
+    val_fraction: float = option("The share of conversations held out for validation.", 0.01, low=0, high=0.9)
+    val_tokens: int = option("Hold out at most this many tokens.", 500_000, low=0)
+    shard_tokens: int | None = option("Tokens in a shard. Default: about 1 GB of them.", None, low=1)
+    seed: int = option("Seeds the shuffle and the codec's rotations.", 0, low=0)
+    batch_tokens: int = option("Tokens in one pass of the target. Halved if memory runs out.", 16384, low=1, free=True)
+    compile: bool = option("Compile the target's layers on a GPU.", True, free=True)
+    dry_run: bool = option("Only plan: print the counts and sizes, load no weights, write nothing.", False, free=True)
+    preview: int = option("With --dry-run, show this many samples with their masks.", 0, low=0, free=True)
+    verify: bool = option("Read the whole cache first, and rebuild what is damaged.", False, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_bytes is not None and self.codec:
+            raise UserError("Give --codec or --max-size, not both.")
+        if self.shard_tokens and self.shard_tokens < self.max_length:
+            raise UserError(f"--shard-tokens must be at least --max-length ({self.max_length}): samples are not split.")
+        if self.preview and not self.dry_run:
+            raise UserError("--preview needs --dry-run. For an existing cache, use `dflash inspect --sample`.")
+
+    @property
+    def max_bytes(self) -> int | None:
+        if self.max_size is None:
+            return None
+        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?", self.max_size.strip().lower())
+        if not match:
+            raise UserError(f"Cannot read --max-size {self.max_size!r}. Write it like 8TB, 500GB or 1.5TiB.")
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index(match[2] or " "))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegenerateSettings(DataSettings):
+    out: Location = option("The JSON Lines file to write.", free=True)
+    max_new_tokens: int = option("The longest answer. One that is cut off is marked so.", 4096, low=1)
+    temperature: float = option("0 is greedy. Match the way the target will be served.", 0.7, low=0)
+    top_p: float = option("Sample from the likeliest tokens that hold this much probability.", 1.0, low=1e-6, high=1)
+    seed: int = option("Seeds the sampling.", 0, low=0)
+    batch_size: int = option("Conversations at once on each device. Halved if memory runs out.", 32, low=1, free=True)
+    server: Sequence[str] = option("An OpenAI-compatible server to ask instead. Repeat for several.", (), free=True)
+    served_name: str | None = option("The model's name on the servers. Default: --target.", None, free=True)
+    concurrency: int = option("Requests in flight to each server.", 32, low=1, free=True)
+    timeout: float = option("Seconds to wait for one answer from a server.", 600.0, low=0.001, free=True)
+    retries: int = option("Further tries of a request that fails.", 5, low=0, free=True)
+    api_key_env: str = option("The environment variable that holds the servers' key.", "OPENAI_API_KEY", free=True)

@@ -1,0 +1,1 @@
+"""Stage two: the drafter, its training loop, checkpoints, export and evaluation."""

@@ -1,0 +1,89 @@
+"""The options of `train` and `eval`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..common.errors import UserError
+from ..common.settings import DATA_HELP, DEVICES_HELP, DataSettings, Location, Settings, option
+
+DRAFT_LAYERS, BLOCK_SIZE, EPOCHS = 5, 16, 3
+DSPARK_L1 = 0.9
+MUON_LR, MUON_LR_WIDTH, ADAMW_LR = 3e-3, 576, 6e-4
+FINE_TUNING_LR_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    # Caches and the drafter to start from are compared by content, so their paths are free to move.
+    cache: Sequence[Location] = option(
+        "A cache: a folder or an s3:// URL. Repeat for several of one target.", free=True
+    )
+    out: Location = option("The run's folder.", free=True)
+    devices: str | None = option(DEVICES_HELP, None, free=True)
+    epochs: int | None = option(f"Passes over the caches. Default: {EPOCHS}.", None, low=1, free=True)
+    steps: int | None = option("Train for this many steps instead.", None, low=0, free=True)
+    follow: bool = option("Start while `dflash extract` is still filling the caches.", False, free=True)
+    dry_run: bool = option("Time a few steps, print what the run will take, and write nothing.", False, free=True)
+
+    arch: Literal["dflash", "dflash2", "dspark"] | None = option("The drafter's architecture. Default: dflash.", None)
+    draft_layers: int | None = option(f"The drafter's depth. Default: {DRAFT_LAYERS}.", None, low=1)
+    block_size: int | None = option(f"Slots in a block, the anchor's included. Default: {BLOCK_SIZE}.", None, low=2)
+    sliding_window: int | None = option("Make layers slide, with a window of this many tokens.", None, low=2)
+    sliding_layers: int | None = option(
+        "How many layers slide, from the first. Default: all but the last.", None, low=1
+    )
+    mask_token: int | None = option("The mask token's id. Default: one that the cache found unused.", None, low=0)
+    init: Location | None = option("Fine-tune this drafter: a folder or a Hub name.", None, free=True)
+    retarget: bool = option("Let --init start from a drafter of other weights of the same shape.", False, free=True)
+
+    pack_tokens: int = option("Context positions in a pack; raised to fit the longest sample.", 4096, low=1)
+    anchors: int = option("Blocks drawn from each pack.", 512, low=1)
+    batch_packs: int = option("Packs in a step, whatever the number of devices.", 24, low=1)
+    seed: int = option("Seeds the weights, the order of the packs and the anchors.", 0, low=0)
+
+    weighting: Literal["decay", "dpace", "both"] = option("How a block's slots are weighted.", "dpace")
+    gamma: float | None = option("Slot k's decay is exp(-(k-1)/gamma). Default: the paper's.", None, low=0.1)
+    distill: float = option("The label's share from the target's top-k; the rest is the data's.", 1.0, low=0, high=1)
+    teacher_temperature: float = option("Sharpens the target's top-k, below 1.", 0.6, low=0.01)
+    l1: float | None = option(f"The L1 loss's share. Default: {DSPARK_L1} for dspark, else 0.", None, low=0, high=1)
+    feature_scaling: bool = option("Divide features by their channel's size; the export folds it into fc.", True)
+
+    optimizer: Literal["muon", "adamw"] = option("For the matrices. Everything else always uses AdamW.", "muon")
+    lr: float | None = option("The peak learning rate. Default: by optimizer and width, less for --init.", None, low=0)
+    warmup_steps: int | None = option("Default: a twentieth of the run, at most 200.", None, low=1, free=True)
+    weight_decay: float = option("Decoupled, on the matrices.", 0.0, low=0)
+    precision: Literal["bf16", "fp8"] = option("Of the matrix products on a GPU. The CPU uses float32.", "bf16")
+    head_gradient: Literal["sparse", "exact"] = option("Sparse treats the unlikeliest tokens as one.", "sparse")
+    fsdp: bool = option("Shard the drafter over the devices, for cards too small for a replica.", False, free=True)
+
+    save_every: int = option("Steps between checkpoints, each of which is validated.", 500, low=1, free=True)
+    keep: int = option(
+        "Recent checkpoints to keep, besides the best and the one before the decay.", 2, low=1, free=True
+    )
+    pick: Literal["best", "last"] = option("Which checkpoint becomes drafter/.", "best", free=True)
+    stall_timeout: float = option("End the run after this many seconds without progress.", 600.0, low=1, free=True)
+    wandb: str | None = option("Also log to this Weights & Biases project.", None, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.epochs is not None and self.steps is not None:
+            raise UserError("Give --epochs or --steps, not both.")
+        if self.sliding_layers and not self.sliding_window:
+            raise UserError("--sliding-layers needs --sliding-window.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(DataSettings):
+    drafter: Sequence[Location] = option("A drafter: a folder or a Hub name. Repeat to compare several.")
+    data: Sequence[Location] = option(DATA_HELP, ())
+    cache: Location | None = option("Take the prompts that this cache held out, instead of --data.", None)
+    max_new_tokens: int = option("The longest answer.", 256, low=2)
+    temperature: float = option("0 is greedy. Above it, drafts go through exact rejection sampling.", 0.0, low=0)
+    draft_tokens: int | None = option("Tokens to draft for each pass. Default: the whole block's.", None, low=1)
+    seed: int = option("Seeds the sampling.", 0, low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.data) == bool(self.cache):
+            raise UserError("Give the prompts with either --data or --cache.")

@@ -10,10 +10,33 @@ from dflash_pipeline.api import RegenerateSettings, regenerate
 from dflash_pipeline.cli.demo import DATA, TARGET
 
 PROMPTS, ANSWER_TOKENS = 500, 64
-ACTIONS = ["returns the sum of", "returns the product of", "counts", "returns the largest of", "returns the smallest of",
-           "removes", "sorts", "returns the average of", "prints", "doubles", "squares", "returns the first of"]  # fmt: skip
-OBJECTS = ["numbers", "even numbers", "odd numbers", "positive numbers", "negative numbers", "unique numbers",
-           "prime numbers", "integers", "values", "multiples of three", "numbers above ten"]  # fmt: skip
+ACTIONS = [
+    "returns the sum of",
+    "returns the product of",
+    "counts",
+    "returns the largest of",
+    "returns the smallest of",
+    "removes",
+    "sorts",
+    "returns the average of",
+    "prints",
+    "doubles",
+    "squares",
+    "returns the first of",
+]
+OBJECTS = [
+    "numbers",
+    "even numbers",
+    "odd numbers",
+    "positive numbers",
+    "negative numbers",
+    "unique numbers",
+    "prime numbers",
+    "integers",
+    "values",
+    "multiples of three",
+    "numbers above ten",
+]
 PLACES = ["a list", "a tuple", "a set", "an array"]
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ..common.console import quiet_libraries
 from ..common.errors import Interrupted, UserError
 from ..common.processes import is_leader
 from ..common.settings import DEVICES_HELP
@@ -41,6 +42,7 @@ class Commands(click.Group):
 @click.version_option(package_name="dflash-pipeline")
 def main() -> None:
     """Train DFlash drafters for speculative decoding. Running a command again resumes it."""
+    quiet_libraries()
 
 
 def answer(call: Callable[[], T], describe: Callable[[T], None], as_json: bool) -> T:

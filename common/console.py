@@ -1,5 +1,6 @@
 """What people read while a command runs. All of it goes to stderr."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +13,12 @@ SIZE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def quiet_libraries() -> None:
+    """transformers imports torchao when it is installed, which then warns about parts that nothing here uses."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def human_size(size: float) -> str:

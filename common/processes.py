@@ -21,6 +21,7 @@ from functools import cache
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
+from .console import quiet_libraries
 from .errors import UserError
 
 T = TypeVar("T")
@@ -207,6 +208,7 @@ def _outcome(produce: Callable[[], Any]) -> Any:
 def _serve(descriptor: int) -> None:
     global _supervisor
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to the supervisor too, which decides
+    quiet_libraries()
     os.set_inheritable(descriptor, False)
     _supervisor = pipe = Connection(descriptor)
     task = pipe.recv_bytes()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -81,31 +82,30 @@ class ChatTemplate:
         return self.backend.decode(ids, skip_special_tokens=False)
 
     @cached_property
-    def _separators(self) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
-        """The text that opens a conversation with each role, and that leads from each role to the next."""
+    def _separators(self) -> tuple[dict[str, str], dict[str, tuple[str, str]]]:
+        """The role after each text that can open a conversation; and for each role, the next and the text between."""
         turns = [Message("user", USER), Message("assistant", ANSWER), Message("user", FOLLOW_UP)]
         plain = self.render(turns)
-        between = {"user": {"assistant": _between(plain, USER, ANSWER)}}
-        between["assistant"] = {"user": _between(plain, ANSWER, FOLLOW_UP)}
-        openings = {"user": between["assistant"]["user"].removeprefix(self.closing)}
-        try:
-            full = self.render([Message("system", SYSTEM), *turns])
-            openings["system"], between["system"] = full.partition(SYSTEM)[0], {"user": _between(full, SYSTEM, USER)}
-        except RowError:  # this template has no system role
-            pass
-        if not plain.startswith(openings.get("system", "\0")):
-            openings["user"] = plain.partition(USER)[0]
+        between = {"user": ("assistant", _between(plain, USER, ANSWER))}
+        between["assistant"] = "user", _between(plain, ANSWER, FOLLOW_UP)
+        openings = {between["assistant"][1].removeprefix(self.closing): "user"}
+        for thinks in (False, True):  # what the template adds by itself counts as part of the opening
+            openings[self.render(turns, enable_thinking=thinks).partition(USER)[0]] = "user"
+            with suppress(RowError):  # not every template has a system role
+                full = self.render([Message("system", SYSTEM), *turns], enable_thinking=thinks)
+                openings[full.partition(SYSTEM)[0]] = "system"
+                between["system"] = "user", _between(full, SYSTEM, USER)
         return openings, between
 
     def parse(self, text: str) -> Conversation:
         """The conversation that rendered as `text`, so that it is split and masked like any other."""
         openings, between = self._separators
-        role = next((role for role in ("system", "user") if text.startswith(openings.get(role, "\0"))), None)
-        if role is None:
+        opening = max(filter(text.startswith, openings), key=len, default=None)
+        if opening is None or not all(separator for _, separator in between.values()):
             raise RowError("the text column is not a conversation in the target's chat template")
-        text, messages = text[len(openings[role]) :], []
+        role, text, messages = openings[opening], text[len(opening) :], []
         while True:
-            ((following, separator),) = between[role].items()
+            following, separator = between[role]
             content, found, text = text.partition(separator)
             if not found:
                 break

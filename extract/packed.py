@@ -21,7 +21,7 @@ from ..common.console import say
 from ..common.settings import Location
 from ..common.target import load_config, load_model, tapped
 
-ATTENTION = "dflash_packed"
+ATTENTION = "packed_samples"  # transformers takes any name with "flash" in it for FlashAttention
 COMPILED_TYPES = ("llama", "qwen3", "qwen3_5_text")
 PACKED_TYPES = (*COMPILED_TYPES, "qwen3_moe", "qwen3_5_moe_text")
 

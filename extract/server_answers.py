@@ -4,6 +4,8 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
@@ -35,40 +37,46 @@ class ServerAnswers:
     def __call__(self, question: Conversation, seed: int) -> Message:
         prompt = self.template.render(question.messages, question.tools, prompt=True)
         require_text(prompt)
-        request, failed = self._request(question, seed), set[str]()
-        for attempt in range(self.settings.retries + 1):
-            if attempt and (attempt > len(failed) or len(failed) == len(self.load)):
-                time.sleep(min(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1), LONGEST_PAUSE_SECONDS))
-            url = self._claim(set(self.load) - failed or set(self.load))
-            try:
-                reply = self.client.post(url, json=request)
-                problem = f"HTTP {reply.status_code}: {self._hide_key(reply.text)[:300]}"
-                if reply.is_success:
-                    return _answer(reply.json()["choices"][0], prompt, question)
-                if reply.status_code in BAD_ROW:
-                    raise RowError(f"the server refused it ({problem})")
-                if reply.status_code not in WORTH_RETRYING and not reply.is_server_error:
-                    raise UserError(
-                        f"{url} said {problem}\nCheck --server, --served-name and {self.settings.api_key_env}."
-                    )
-            except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-                problem = self._hide_key(f"{type(error).__name__}: {error}")
-            finally:
-                with self.room:
-                    self.load[url] -= 1
-                    self.room.notify_all()
-            failed.add(url)
+        request, problem = self._request(question, seed), ""
+        for retry in range(self.settings.retries + 1):
+            time.sleep(min(FIRST_PAUSE_SECONDS * 2 ** (retry - 1), LONGEST_PAUSE_SECONDS) if retry else 0)
+            untried = set(self.load)
+            while untried:
+                with self._claimed(untried) as url:
+                    untried.remove(url)
+                    try:
+                        return _answer(self._post(url, request)["choices"][0], prompt, question)
+                    except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
+                        problem = self._hide_key(f"{url} gave {type(error).__name__}: {error}")
         raise UserError(
-            f"{url} failed, after {self.settings.retries + 1} tries in all ({problem}). Check the server or raise "
+            f"No server answered in {self.settings.retries + 1} tries ({problem}). Check the servers or raise "
             "--timeout, then run the same command again: the finished rows are kept."
         )
 
-    def _claim(self, urls: set[str]) -> str:
+    def _post(self, url: str, request: dict[str, Any]) -> Any:
+        reply = self.client.post(url, json=request)
+        if reply.is_success:
+            return reply.json()
+        problem = f"HTTP {reply.status_code}: {self._hide_key(reply.text)[:300]}"
+        if reply.status_code in BAD_ROW:
+            raise RowError(f"the server refused it ({problem})")
+        if reply.status_code in WORTH_RETRYING or reply.is_server_error:
+            raise httpx.HTTPError(problem)
+        raise UserError(f"{url} said {problem}\nCheck --server, --served-name and {self.settings.api_key_env}.")
+
+    @contextmanager
+    def _claimed(self, urls: set[str]) -> Iterator[str]:
+        """A place on the least busy of these servers."""
         with self.room:
             self.room.wait_for(lambda: any(self.load[url] < self.settings.concurrency for url in urls))
             url = min(sorted(urls), key=self.load.__getitem__)
             self.load[url] += 1
-            return url
+        try:
+            yield url
+        finally:
+            with self.room:
+                self.load[url] -= 1
+                self.room.notify_all()
 
     def _request(self, question: Conversation, seed: int) -> dict[str, Any]:
         settings, messages = self.settings, [message.plain() for message in question.messages]

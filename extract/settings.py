@@ -66,5 +66,5 @@ class RegenerateSettings(DataSettings):
     served_name: str | None = option("The model's name on the servers. Default: --target.", None, free=True)
     concurrency: int = option("Requests in flight to each server.", 32, low=1, free=True)
     timeout: float = option("Seconds to wait for one answer from a server.", 600.0, low=0.001, free=True)
-    retries: int = option("Further tries of a request that fails.", 5, low=0, free=True)
+    retries: int = option("Further tries of a request that every server fails.", 5, low=0, free=True)
     api_key_env: str = option("The environment variable that holds the servers' key.", "OPENAI_API_KEY", free=True)

@@ -1,0 +1,110 @@
+"""`dflash extract` from tokens to synced shards, on ragged samples and random weights, against the card's own rate.
+
+Leaves the cache in FOLDER/cache, for loop.py.
+"""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import click
+import numpy as np
+import torch
+import transformers
+from shapes import (
+    clock,
+    default_device,
+    print_profile,
+    ragged_lengths,
+    report,
+    save_weightless_target,
+    target_config,
+    write_random_samples,
+)
+
+from dflash_pipeline.api import ExtractSettings, FeatureCache, extract
+from dflash_pipeline.common.devices import compute_dtype
+from dflash_pipeline.common.manifest import LENGTH, record_key
+from dflash_pipeline.common.rows import split_words
+from dflash_pipeline.extract.fill import Filler
+from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
+
+PLAIN_BATCH, PLAIN_BATCHES, SUSTAINED_SECONDS = 4, 3, 3
+
+
+def sustained_rate(device: torch.device) -> float:
+    """FLOP/s of a large matrix product, once the card has had a second to settle at its power limit."""
+    size = 8192 if device.type == "cuda" else 512
+    a, b = torch.randn(2, size, size, device=device, dtype=compute_dtype(device))
+    for seconds in (1, SUSTAINED_SECONDS):
+        began, count = clock(), 0
+        while clock() - began < seconds:
+            count += len([a @ b for _ in range(20)])
+    return 2 * size**3 * count / (clock() - began)
+
+
+def needed_flops(model, lengths: np.ndarray, supervised: int) -> float:
+    """The layers' matrices and causal attention for real tokens, and the head for supervised ones."""
+    config, layers = model.config, model.base_model.layers
+    matrices = sum(weight.numel() for weight in layers.parameters() if weight.dim() == 2)
+    attention = sum(hasattr(layer, "self_attn") for layer in layers) * config.num_attention_heads * config.head_dim
+    squares = float(np.square(lengths).sum())
+    return 2 * (matrices * float(lengths.sum()) + attention * squares + model.lm_head.weight.numel() * supervised)
+
+
+@torch.no_grad()
+def plain_rate(model, lengths: np.ndarray, layers: list[int]) -> float:
+    """Tokens a second of a padded transformers loop that brings the taps to the host, and writes nothing."""
+    batches = lengths[: PLAIN_BATCH * PLAIN_BATCHES].reshape(-1, PLAIN_BATCH)
+    for _ in range(2):  # the first round pays for whatever each new shape costs
+        began = clock()
+        for batch in torch.tensor(batches, device=model.device):
+            mask = torch.arange(int(batch.max()), device=model.device) < batch[:, None]
+            ids = torch.randint(model.config.vocab_size, mask.shape, device=model.device)
+            out = model.base_model(ids, attention_mask=mask.long(), output_hidden_states=True, use_cache=False)
+            torch.cat([out.hidden_states[layer + 1][mask] for layer in layers], 1).cpu()
+            del out
+    return batches.sum() / (clock() - began)
+
+
+@click.command(help=__doc__)
+@click.argument("shape")
+@click.argument("folder", type=Path)
+@click.option("--samples", default=160)
+@click.option("--layers", type=int, help="Fewer than the real model's, to try things out.")
+@click.option("--profile", is_flag=True)
+def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bool) -> None:
+    config, device = target_config(shape, layers), default_device()
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    save_weightless_target(config, folder / "target")
+    write_random_samples(folder / "data.jsonl", ragged_lengths(samples), config.vocab_size)
+    with device:
+        options = {"dtype": compute_dtype(device), "attn_implementation": ATTENTION}
+        model = transformers.AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)
+    with (
+        mock.patch("dflash_pipeline.extract.packed.load_model", return_value=model),
+        mock.patch("dflash_pipeline.common.target.fingerprint", return_value="random"),
+    ):
+        places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
+        extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))
+    cache = FeatureCache.open(folder / "cache")
+    # From the first shard's record to the last one's: the steady state, without compiling and calibrating.
+    first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -1))
+    timed = range(cache.shards[1].samples.start, len(cache))
+    lengths, supervised = cache.index[timed, LENGTH], int(split_words(cache.planned_words(timed))[1].sum())
+    rate, flops, card = lengths.sum() / (last - first), needed_flops(model, lengths, supervised), sustained_rate(device)
+    report(shape=shape, tokens_per_second=rate, card_tflops=card / 1e12, share=flops / (last - first) / card)
+    if profile:
+        target = PackedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
+        filler, codec = Filler(cache, target, 0), cache.codec(device)
+        print("tokens:", cache.index[:10, LENGTH].sum())
+        print_profile(lambda: filler._rows(range(10), codec))
+    for module in model.modules():  # back to transformers' own code
+        module.__dict__.pop("forward", None)
+    model.set_attn_implementation("sdpa")
+    plain = plain_rate(model, lengths, cache.manifest.layers)
+    report(shape=shape, plain_tokens_per_second=plain, ratio=rate / plain)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""Held-out acceptance length on SmolLM2-135M-Instruct, for codecs, precisions, recipes and architectures.
+
+`data` has the target answer prompts, of which every sixth is held out. `run` trains variants side by side, each given
+as NAME:option=value,... on top of a small drafter's defaults, where `codec` picks the cache and `paper=true` starts
+from configs/paper.toml. A drafter is scored from its export, on unquantised features, by replaying greedy speculative
+decoding along the target's greedy answers to the held-out prompts: the count that `dflash eval` makes, much faster.
+"""
+
+import json
+import multiprocessing
+import tomllib
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import torch
+from shapes import default_device, report
+
+from dflash_pipeline import api
+from dflash_pipeline.common.devices import compute_dtype
+from dflash_pipeline.common.manifest import FROZEN
+from dflash_pipeline.train.compiler import Compiler
+from dflash_pipeline.train.head import Head
+from dflash_pipeline.train.loss import Loss, LossRecipe
+from dflash_pipeline.train.packing import Packing
+from dflash_pipeline.train.packs import PackReader, PackShape
+from dflash_pipeline.train.serving import SavedDrafter
+from dflash_pipeline.train.step import Decoding, PackStep
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HELD_OUT_EVERY, ANSWER_TOKENS = 6, 256
+SMALL = {"draft_layers": 3, "block_size": 8, "pack_tokens": 8192, "anchors": 1024, "batch_packs": 1, "steps": 1200}
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("folder", type=Path)
+@click.argument("prompts", nargs=-1, type=Path)
+@click.option("--target", default=TARGET)
+@click.option("--answers", default=10, help="To each training prompt.")
+@click.option("--batch-size", default=2048)
+def data(folder: Path, prompts: tuple[Path, ...], target: str, answers: int, batch_size: int) -> None:
+    texts = [json.loads(line)["turns"][0] for path in prompts for line in path.read_text().splitlines()]
+    training = sorted((text for n, text in enumerate(texts) if n % HELD_OUT_EVERY for _ in range(answers)), key=len)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, chosen, options in (("train", training, {}), ("held-out", texts[::HELD_OUT_EVERY], {"temperature": 0})):
+        (questions := folder / f"{name}-prompts.jsonl").write_text(
+            "".join(json.dumps({"prompt": t}) + "\n" for t in chosen)
+        )
+        options |= {"max_new_tokens": ANSWER_TOKENS, "batch_size": batch_size}
+        api.regenerate(api.RegenerateSettings(target=target, data=[questions], out=folder / f"{name}.jsonl", **options))
+
+
+@main.command()
+@click.argument("folder", type=Path)
+@click.argument("variants", nargs=-1)
+@click.option("--target", default=TARGET)
+@click.option("--processes", default=12)
+def run(folder: Path, variants: tuple[str, ...], target: str, processes: int) -> None:
+    parsed = {name: _options(text) for name, _, text in (variant.partition(":") for variant in variants)}
+    codecs = {options.get("codec", "q8") for options in parsed.values()}
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        caches = [("held-out", "bf16"), *(("train", codec) for codec in codecs)]
+        for extraction in [pool.submit(_extract, folder, target, *cache) for cache in caches]:
+            extraction.result()
+        for name, training in [(name, pool.submit(_train, folder, name, options)) for name, options in parsed.items()]:
+            if error := training.exception():
+                report(variant=name, error=repr(error)[-1500:])
+
+
+def _options(text: str) -> dict:
+    options = dict(pair.split("=") for pair in text.split(",") if pair)
+    for key, value in options.items():
+        with suppress(ValueError):
+            options[key] = json.loads(value)
+    paper = tomllib.loads((Path(__file__).parents[1] / "configs" / "paper.toml").read_text())["train"]
+    chosen = (paper if options.pop("paper", False) else {}) | options
+    return SMALL | {key.replace("-", "_"): value for key, value in chosen.items()}
+
+
+def _extract(folder: Path, target: str, name: str, codec: str) -> None:
+    options = {"codec": codec, "val_fraction": 0, "compile": False}
+    places = {"target": target, "data": [folder / f"{name}.jsonl"], "cache": folder / f"{name}-{codec}"}
+    summary = api.extract(api.ExtractSettings(**places, **options))
+    report(cache=f"{name}-{codec}", tokens=summary.tokens, answers=summary.counts["answer_tokens"], bytes=summary.bytes)
+
+
+def _train(folder: Path, name: str, options: dict) -> None:
+    cache, out = folder / f"train-{options.pop('codec', 'q8')}", folder / "runs" / name
+    api.train(api.TrainSettings(cache=[cache], out=out, save_every=10**6, **options))
+    report(variant=name, acceptance_length=replayed_acceptance(out / "drafter", folder / "held-out-bf16"))
+
+
+def replayed_acceptance(drafter: Path, held_out: Path) -> float:
+    cache, device, compiler = api.FeatureCache.open(held_out), default_device(), Compiler(None)
+    model = SavedDrafter.open(drafter).load(device, dtype := compute_dtype(device))
+    frozen = {name: weight.to(device, dtype) for name, weight in cache.tensors(FROZEN).items()}
+    loss = Loss(model, Head(frozen.get("head", frozen["embedding"]), False), LossRecipe("decay", 1, 0, 1, 0), compiler)
+    raw = Decoding(cache.manifest.layout, cache.codec(device), torch.ones((), device=device))
+    step, packs = PackStep(model, frozen["embedding"], loss, [raw], compiler), Packing([cache], 2048, 0)
+    reader, gains = PackReader([cache], PackShape(2048, 2048, model.config.block_size, fixed=False), device), []
+    for pack in (reader.read(packs.plan(number)) for number in range(len(packs))):  # with a block at every position
+        with torch.no_grad():
+            runs, reached = step(pack.to(device), backward=False).runs.tolist(), 0
+        for (anchor, _, following), correct in zip(pack.blocks.T.tolist(), runs):
+            if anchor >= reached and following:
+                gains.append(min(correct + 1, following))
+                reached = anchor + gains[-1]
+    return sum(gains) / len(gains)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""The real models' shapes, and ragged data for them."""
+
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, models
+
+MEDIAN_LENGTH, SIGMA, MAX_LENGTH, PROMPT_SHARE = 1200, 0.8, 4096, 0.15
+
+
+def target_config(name: str, layers: int | None = None) -> transformers.PretrainedConfig:
+    if name == "qwen3-8b":
+        return transformers.Qwen3Config(
+            hidden_size=4096, intermediate_size=12288, num_hidden_layers=layers or 36, num_attention_heads=32,
+            num_key_value_heads=8, head_dim=128, vocab_size=151936,
+        )  # fmt: skip
+    if name == "qwen3.6-27b":
+        rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+        return transformers.Qwen3_5TextConfig(
+            hidden_size=5120, intermediate_size=17408, num_hidden_layers=layers or 64, num_attention_heads=24,
+            num_key_value_heads=4, head_dim=256, vocab_size=248320, linear_num_key_heads=16, linear_num_value_heads=48,
+            linear_key_head_dim=128, linear_value_head_dim=128, rope_parameters=rope,
+        )  # fmt: skip
+    return transformers.Qwen3Config(  # "tiny": to try a benchmark out, or where the target does not matter
+        hidden_size=64, intermediate_size=128, num_hidden_layers=layers or 8, num_attention_heads=4,
+        num_key_value_heads=2, head_dim=16, vocab_size=1024,
+    )  # fmt: skip
+
+
+def save_weightless_target(config: transformers.PretrainedConfig, folder: Path) -> None:
+    config.save_pretrained(folder)
+    backend = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template).save_pretrained(folder)
+
+
+def ragged_lengths(count: int) -> np.ndarray:
+    return np.random.default_rng(0).lognormal(np.log(MEDIAN_LENGTH), SIGMA, count).clip(16, MAX_LENGTH).astype(int)
+
+
+def write_random_samples(path: Path, lengths: np.ndarray, vocabulary: int) -> None:
+    rng = np.random.default_rng(0)
+    with path.open("w") as file:
+        for length in lengths:
+            mask = (np.arange(length) >= PROMPT_SHARE * length).astype(int)
+            row = {"input_ids": rng.integers(vocabulary // 2, size=length).tolist(), "loss_mask": mask.tolist()}
+            file.write(json.dumps(row) + "\n")
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def report(**figures: object) -> None:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    rounded = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}
+    print(json.dumps(rounded | {"device": device}), flush=True)
+
+
+def print_profile(work, rows: int = 22) -> None:
+    """The kernels that take the most time in one call."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        clock()
+    kernels = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    print(f"{sum(event.self_device_time_total for event in kernels) / 1000:8.1f} ms in all kernels")
+    for event in kernels[:rows]:
+        print(f"{event.self_device_time_total / 1000:8.1f} ms {event.count:5} × {event.key[:100]}", flush=True)

@@ -1,0 +1,152 @@
+"""The reference step, ours against the peers': forward and backward of the Qwen3.6-27B drafter on one sequence.
+
+Each contender has its own process. All warm up together, and are then timed one after another.
+"""
+
+import multiprocessing
+import statistics
+import traceback
+from collections.abc import Callable
+
+import click
+import numpy as np
+import torch
+import transformers
+from shapes import clock, default_device, print_profile, report, target_config
+
+from dflash_pipeline.common.codec import Codec
+from dflash_pipeline.common.devices import compute_dtype
+from dflash_pipeline.common.manifest import TRAINING
+from dflash_pipeline.common.rows import RowLayout
+from dflash_pipeline.extract.choices import default_layers
+from dflash_pipeline.train import fp8
+from dflash_pipeline.train.compiler import Compiler
+from dflash_pipeline.train.drafter import Drafter
+from dflash_pipeline.train.drafter_config import DrafterConfig
+from dflash_pipeline.train.head import Head
+from dflash_pipeline.train.loss import Loss, LossRecipe
+from dflash_pipeline.train.packs import Pack, draw_blocks
+from dflash_pipeline.train.step import Decoding, PackStep
+
+TOKENS, ANCHORS, BLOCK, LAYERS, GAMMA, REPEATS = 4096, 512, 16, 5, 7.0, 15
+Step = tuple[torch.nn.Module, Callable[[], object]]
+
+
+def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_fp8: bool, sparse: bool) -> Step:
+    device, layout, model = features.device, RowLayout(1), Drafter(config)
+    if use_fp8:
+        fp8.convert_layers(model.layers, emulate=device.type == "cpu")
+    embedding, head = (0.02 * torch.randn(config.vocabulary, config.hidden) for _ in range(2))
+    compiler, codec = Compiler("inductor" if device.type == "cuda" else None), Codec("bf16", 0, 0, {}, device)
+    loss = Loss(model, Head(head, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0), compiler)
+    step = PackStep(model, embedding, loss, [Decoding(layout, codec, torch.ones(features.shape[1]).float())], compiler)
+    rows = layout.join(ids.int(), ids[:, None], torch.zeros(TOKENS, 1), codec.encode(features))
+    blocks = torch.tensor(draw_blocks(np.arange(TOKENS) > 0, np.arange(TOKENS), ANCHORS, [0]))
+    pack = Pack(0, TRAINING, rows, torch.stack([ids, torch.arange(TOKENS)]), blocks, TOKENS)
+    return model, lambda: step(pack, backward=True)
+
+
+def specforge(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor) -> Step:
+    from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
+    from specforge.modeling.draft.dflash import DFlashDraftModel
+
+    attention = "flex_attention" if features.is_cuda else "sdpa"
+    draft = DFlashDraftModel(transformers.Qwen3Config(**config.to_json(), attn_implementation=attention))
+    head = torch.nn.Linear(config.hidden, config.vocabulary, bias=False).requires_grad_(False)
+    embedding = torch.nn.Embedding(config.vocabulary, config.hidden).requires_grad_(False)
+    model = OnlineDFlashModel(draft, head, embedding, config.mask_token, BLOCK, attention, ANCHORS, GAMMA)
+    mask = torch.ones(1, TOKENS).float()
+    return model, lambda: model(ids[None], features[None], mask)[0].backward()
+
+
+def speculators(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor) -> Step:
+    """With its mask built eagerly and its plain loss: on torch 2.11 the compiled mask takes minutes to warm up, and
+    the fused loss does not compile.
+    """
+    from speculators.losses import resolve_loss_config
+    from speculators.models.dflash import DFlashDraftModel, DFlashSpeculatorConfig
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    layer = transformers.Qwen3Config(**config.to_json())
+    layer._attn_implementation = "simple_flex_attention" if features.is_cuda else "sdpa"
+    shape = {"draft_vocab_size": config.vocabulary, "block_size": BLOCK, "mask_token_id": config.mask_token}
+    model = DFlashDraftModel(
+        DFlashSpeculatorConfig(transformer_layer_config=layer, aux_hidden_state_layer_ids=list(config.taps), **shape)
+    )
+    if features.is_cuda:
+        model._create_mask_fn = create_block_mask
+    for frozen in (model.embed_tokens, model.lm_head, model.verifier_lm_head):
+        frozen.requires_grad_(False).weight.normal_(std=0.02)
+    inputs = features[None], ids[None], torch.ones(1, TOKENS), torch.randn(1, TOKENS, config.hidden), ids[None] * 0
+    options = {"loss_config": resolve_loss_config("ce", "eager"), "gamma": GAMMA, "max_anchors": ANCHORS}
+    return model, lambda: model(*inputs, **options)[1].backward()
+
+
+CONTENDERS = {
+    "bf16": lambda *inputs: ours(*inputs, use_fp8=False, sparse=True),
+    "bf16-exact-head": lambda *inputs: ours(*inputs, use_fp8=False, sparse=False),
+    "fp8": lambda *inputs: ours(*inputs, use_fp8=True, sparse=True),
+    "specforge": specforge,
+    "speculators": speculators,
+}
+
+
+def build(name: str, shape: str) -> Callable[[], None]:
+    target, device = target_config(shape).to_dict(), default_device()
+    taps = tuple(default_layers(target["num_hidden_layers"]))
+    choices = {"arch": "dflash", "taps": taps, "mask_token": 7, "block_size": BLOCK, "sliding": (False,) * LAYERS}
+    config = DrafterConfig.for_target(target, **choices)
+    torch.set_default_dtype(compute_dtype(device))
+    with device:
+        inputs = torch.randint(config.vocabulary, (TOKENS,)), torch.randn(TOKENS, len(taps) * config.hidden)
+        model, forward_backward = CONTENDERS[name](config, *inputs)
+    torch.set_default_dtype(torch.float32)
+
+    def step() -> None:
+        model.zero_grad()
+        forward_backward()
+
+    return step
+
+
+def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
+    try:
+        step = build(name, shape)
+        for _ in range(3):
+            step()
+        torch.cuda.empty_cache()
+    except Exception:
+        print(name, "failed:", traceback.format_exc()[-2500:], flush=True)
+        return
+    finally:
+        all_warm.wait()
+    with turn:
+        on_gpu, times = torch.cuda.is_available(), []
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        for _ in range(3 + REPEATS if on_gpu else 4):
+            began = clock()
+            step()
+            times.append(clock() - began)
+        peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
+        report(contender=name, ms=1000 * statistics.median(times[3:]), peak_gib=peak)
+        if profile and name in ("bf16", "fp8"):
+            print_profile(step)
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(CONTENDERS)))
+@click.option("--shape", default="qwen3.6-27b")
+@click.option("--profile", is_flag=True)
+def main(names: tuple[str, ...], shape: str, profile: bool) -> None:
+    context, names = multiprocessing.get_context("spawn"), names or ("bf16", "fp8", "specforge", "speculators")
+    shared = context.Barrier(len(names)), context.Lock()
+    processes = [context.Process(target=contend, args=(name, shape, profile, *shared)) for name in names]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+from functools import partial
+
+import pytest
+import torch
+
+from dflash_pipeline.common.target import load_model
+from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
+from support import load_target, relative_error, solo_features
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "llama"])
+def test_layers_compile_once_for_every_mixture_of_lengths(targets, kind, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    packed = PackedTarget(load_model(targets(kind), ["cpu"], attn_implementation=ATTENTION), [1, 4], compile=True)
+    plain, ids = load_target(targets(kind)), torch.arange(300)
+    packed(ids[:50], [20, 30])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ([64], [2, 100, 33, 5]):
+            samples = ids[: sum(lengths)].split(lengths)
+            expected = torch.cat([solo_features(plain, sample, [1, 4])[0] for sample in samples])
+            assert relative_error(packed(torch.cat(samples), lengths)[0], expected) < 1e-4

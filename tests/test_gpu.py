@@ -1,0 +1,115 @@
+"""The paths that only a GPU takes."""
+
+import pytest
+import torch
+
+from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
+from dflash_pipeline.common.codec import Codec
+from dflash_pipeline.extract.calibration import calibrate
+from dflash_pipeline.train.head import Head
+from support import (
+    assert_same_weights,
+    extract_to,
+    load_target,
+    make_trainer,
+    read_rows,
+    relative_error,
+    solo_features,
+    step_gradients,
+    train_to,
+)
+
+pytestmark = pytest.mark.gpu
+PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [
+        ({"sliding_window": 20}, 0.06),
+        ({"arch": "dflash2"}, 0.1),
+        ({"arch": "dspark"}, 0.1),
+        ({"precision": "fp8"}, 0.35),
+    ],
+    ids=str,
+)
+def test_flex_attentions_loss_and_gradients_match_sdpa_in_float32(cache, options, bound):
+    expected = step_gradients(make_trainer(cache, **PACKS | options | {"precision": "bf16"}))
+    trainer = make_trainer(cache, "inductor", "cuda:0", **PACKS | options)
+    with trainer.compiler.warmed(trainer.warm_up):
+        found = step_gradients(trainer)
+    errors = {name: relative_error(found[name], gradient) for name, gradient in expected.items()}
+    print("loss error", errors["loss"], "largest gradient error", max(errors.values()))
+    assert errors["loss"] < bound / 20 and max(errors.values()) < bound, errors
+
+
+def test_200_ragged_steps_never_recompile_and_memory_is_flat(tmp_path, caches, target, data):
+    """A recompile after the warm-up would raise. Two codecs, validation and saving are all in the mix."""
+    train_to(tmp_path, [caches("q8"), caches("q2")], devices="0", steps=200, save_every=20, **PACKS)
+    rows = read_rows(tmp_path / "metrics.jsonl")
+    assert rows[-1]["loss"] < rows[0]["loss"] and len({row["padding"] for row in rows}) > 10
+    assert rows[-1]["gpu_memory"] <= 1.01 * rows[0]["gpu_memory"]
+    settings = EvalSettings(drafter=tmp_path, target=target, data=data, limit=3, max_new_tokens=20, devices="0")
+    assert all(found.margin < 0.25 for found in evaluate(settings).drafters[0].divergences)
+
+
+def test_sharding_and_resuming_agree_with_a_replica(tmp_path, caches):
+    options = PACKS | {"devices": "0", "warmup_steps": 1, "lr": 1e-4}
+    train_to(tmp_path / "replica", caches("pca"), steps=6, **options)
+    for steps in (3, 6):
+        torch.compiler.reset()
+        train_to(tmp_path / "sharded", caches("pca"), steps=steps, fsdp=True, **options)
+    assert_same_weights(tmp_path / "sharded", tmp_path / "replica", 2e-3)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "moe"])
+def test_extracted_features_agree_with_solo_passes_to_rounding(tmp_path, targets, data, kind):
+    extract_to(tmp_path, targets(kind), data, devices="0", codec="q8", batch_tokens=200)
+    cache, model = FeatureCache.open(tmp_path), load_target(targets(kind), "cuda")
+    for sample in (cache[number] for number in range(0, len(cache), 6)):
+        assert relative_error(sample.features, solo_features(model, sample.input_ids, cache.manifest.layers)[0]) < 0.04
+
+
+def test_a_target_spread_over_devices_gives_the_same_features(target):
+    from dflash_pipeline.extract.packed import PackedTarget
+
+    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"  # with one GPU, the later layers wait in host memory
+    ids = torch.arange(40, device="cuda")
+    whole, spread = (
+        PackedTarget.load(target, d, [1, 4], False)(ids, [15, 25]) for d in (["cuda:0"], ["cuda:0", second])
+    )
+    assert all(relative_error(a, b) < 0.01 for a, b in zip(spread, whole))
+
+
+def test_the_compiled_sparse_and_fp8_head_agree_with_the_plain_one():
+    torch.manual_seed(0)
+    weight, hidden = (0.1 * torch.randn(49152, 256) + 0.3).cuda(), 2 * torch.randn(960, 256, device="cuda")
+    logits = hidden @ weight.T - torch.arange(1, 49153, device="cuda").log()
+    ids = torch.cat([torch.randint(49152, (960, 1), device="cuda"), logits.topk(8).indices], 1)
+    logits, pulls = logits.log_softmax(1).bfloat16(), torch.rand(960, 9, device="cuda").softmax(1)
+    rest, fast = (logits.float().logsumexp(1), ids, pulls), Head(weight.bfloat16(), sparse=True, use_fp8=True)
+    expected = Head(weight, sparse=False).hidden_gradient(logits.float(), *rest)
+    assert relative_error(torch.compile(fast.hidden_gradient, fullgraph=True)(logits, *rest), expected) < 0.02
+    found, exact = torch.compile(fast.logits, fullgraph=True)(hidden.bfloat16()).float(), hidden @ weight.T
+    assert relative_error(*(x - x.mean(1, keepdim=True) for x in (found, exact))) < 0.05
+
+
+@pytest.mark.parametrize("name", ["q8", "q4", "q2", "pca"])
+def test_the_gpu_decodes_as_the_cpu_does(name):
+    features = (torch.randn(2000, 320) @ torch.randn(320, 320)).cuda().bfloat16()
+    tensors = calibrate([features], name, 2, 0)
+    on_gpu, on_cpu = (Codec(name, 2, 160, tensors, torch.device(device)) for device in ("cuda", "cpu"))
+    encoded = on_gpu.encode(features)
+    assert relative_error(on_gpu.decode(encoded).cpu(), on_cpu.decode(encoded.cpu())) < 1e-3
+    errors = [relative_error(c.decode(c.encode(x)), x) for c, x in ((on_gpu, features), (on_cpu, features.cpu()))]
+    assert errors[0] == pytest.approx(errors[1], rel=0.02)
+
+
+def test_the_doctor_passes():
+    diagnosis = doctor(devices="0")
+    assert diagnosis.ok and "compiled flex_attention works" in diagnosis.devices["cuda:0"]

@@ -100,7 +100,7 @@ def replayed_acceptance(drafter: Path, held_out: Path) -> float:
     cache, device, compiler = api.FeatureCache.open(held_out), default_device(), Compiler(None)
     model = SavedDrafter.open(drafter).load(device, dtype := compute_dtype(device))
     frozen = {name: weight.to(device, dtype) for name, weight in cache.tensors(FROZEN).items()}
-    loss = Loss(model, Head(frozen.get("head", frozen["embedding"]), False), LossRecipe("decay", 1, 0, 1, 0), compiler)
+    loss = Loss(model, Head(frozen.get("head", frozen["embedding"]), compiler), LossRecipe("decay", 1, 0, 1, 0))
     raw = Decoding(cache.manifest.layout, cache.codec(device), torch.ones((), device=device))
     step, packs = PackStep(model, frozen["embedding"], loss, [raw], compiler), Packing([cache], 2048, 0)
     reader, gains = PackReader([cache], PackShape(2048, 2048, model.config.block_size, fixed=False), device), []

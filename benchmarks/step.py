@@ -38,7 +38,7 @@ def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_f
         fp8.convert_layers(model.layers, emulate=device.type == "cpu")
     embedding, head = (0.02 * torch.randn(config.vocabulary, config.hidden) for _ in range(2))
     compiler, codec = Compiler("inductor" if device.type == "cuda" else None), Codec("bf16", 0, 0, {}, device)
-    loss = Loss(model, Head(head, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0), compiler)
+    loss = Loss(model, Head(head, compiler, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0))
     step = PackStep(model, embedding, loss, [Decoding(layout, codec, torch.ones(features.shape[1]).float())], compiler)
     rows = layout.join(ids.int(), ids[:, None], torch.zeros(TOKENS, 1), codec.encode(features))
     blocks = torch.tensor(draw_blocks(np.arange(TOKENS) > 0, np.arange(TOKENS), ANCHORS, [0]))

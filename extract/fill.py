@@ -19,7 +19,7 @@ from ..common.manifest import CALIBRATION, FROZEN, LENGTH, LINE, SOURCE, TRAININ
 from ..common.processes import Worker, launched, meeting_point
 from ..common.rows import row_tokens, split_words
 from ..common.shard import Shard, whole_chunks
-from ..common.vocabulary import top_tokens
+from ..common.vocabulary import group_statistics, top_tokens
 from .calibration import calibrate, calibration_tokens
 from .packed import PackedTarget
 from .settings import ExtractSettings
@@ -50,7 +50,7 @@ class Filler:
         self.cache, self.target, self.batch_tokens = cache, target, batch_tokens
         self.device, self.lengths = target.device, cache.index[:, LENGTH]
         self.copies = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self.top_tokens = torch.compile(top_tokens, fullgraph=True) if target.compiled else top_tokens
+        self.statistics = torch.compile(group_statistics, fullgraph=True) if target.compiled else group_statistics
 
     def write_common_files(self, seed: int) -> None:
         cache, manifest = self.cache, self.cache.manifest
@@ -168,7 +168,7 @@ class Filler:
         for at, following in zip(self._upload(asking).split(HEAD_ROWS), self._upload(ids[asking + 1]).split(HEAD_ROWS)):
             logits = self.target.model.lm_head(hidden[at])
             torch._dynamo.maybe_mark_dynamic(logits, 0)
-            values, best, normaliser = self.top_tokens(logits, layout.top_k)
+            values, best, normaliser = top_tokens(logits, layout.top_k, self.statistics)
             top_ids[at], top_logprobs[at], agrees[at] = best, values - normaliser[:, None], best[:, 0] == following
         rows = layout.join(self._upload(words.view(np.int32)), top_ids, top_logprobs, codec.encode(features))
         return rows, torch.stack([sound & ~top_logprobs.isnan().any(1), agrees], 1)

@@ -7,7 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from ..common.console import say
 from ..common.conversation import THINK, Conversation, Message, parse_message
@@ -16,6 +20,7 @@ from ..common.target import load_model, stop_tokens, varying_lengths
 from ..common.template import ChatTemplate
 from .settings import RegenerateSettings
 
+ATTENTION = "grouped_decoding"
 TOOL_CALL = re.compile(r"\s*<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)
 FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -25,6 +30,8 @@ class LocalAnswers:
     def __init__(self, settings: RegenerateSettings, template: ChatTemplate, devices: Sequence[str]) -> None:
         self.template, self.batch_size = template, settings.batch_size
         self.model = load_model(settings.target, devices)
+        if self.model.config._attn_implementation == "sdpa":
+            self.model.set_attn_implementation(ATTENTION)
         self.stops = stop_tokens(self.model, template.end_token)
         sampling = {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
         # A new config, so that no penalty or cut-off from the model's own applies unasked.
@@ -69,6 +76,21 @@ class LocalAnswers:
         mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
         with varying_lengths():
             return self.model.generate(input_ids=ids.to(device), attention_mask=mask.to(device))[:, width:].tolist()
+
+
+def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> tuple[Tensor, Any]:
+    """With padding, transformers copies the whole decoding cache for each query head at every step. For one new
+    token, the heads that share their keys can instead be the queries of one head.
+    """
+    if q.shape[2] > 1:
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+    out = F.scaled_dot_product_attention(grouped, k, v, mask, scale=options.get("scaling"))
+    return out.reshape(len(q), 1, q.shape[1], -1), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 def parse_answer(prompt: str, text: str, cut_off: bool, has_tools: bool) -> Message:

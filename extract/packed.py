@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
+from types import MethodType
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ class PackedTarget:
             return
         mixers = [layer.linear_attn for layer in model.base_model.layers if hasattr(layer, "linear_attn")]
         for mixer in mixers:
-            mixer.forward = partial(_linear_attention, mixer)
+            mixer.forward = MethodType(_linear_attention, mixer)
         if mixers and self.device.type == "cuda" and not find_spec("fla"):
             say("This target's linear attention is many times faster with `pip install flash-linear-attention`.")
         if self.compiled:
@@ -113,13 +114,16 @@ def _linear_attention(mixer: Any, hidden_states: Tensor, *, bounds: Tensor, offs
         for back in range(kernel.shape[1])
     )
     q, k, v = F.silu(torch.as_tensor(convolved)).to(x.dtype).split([mixer.key_dim, mixer.key_dim, mixer.value_dim], 1)
-    repeats = mixer.num_v_heads // mixer.num_k_heads
-    q, k = (part.unflatten(1, (-1, mixer.head_k_dim)).repeat_interleave(repeats, 1) for part in (q, k))
+    q, k = (_unit(part.unflatten(1, (-1, mixer.head_k_dim))) for part in (q, k))
     v = v.unflatten(1, (-1, mixer.head_v_dim)).contiguous()
     decay = -mixer.A_log.float().exp() * F.softplus(mixer.in_proj_a(x).float() + mixer.dt_bias)
     out = _delta_rule(q, k, v, decay, mixer.in_proj_b(x).sigmoid(), bounds)
     out = mixer.norm(out.flatten(0, 1), mixer.in_proj_z(x).view(-1, mixer.head_v_dim))
     return mixer.out_proj(out.view(1, len(x), -1))
+
+
+def _unit(x: Tensor) -> Tensor:
+    return (x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype)
 
 
 @torch.library.custom_op("dflash::delta_rule", mutates_args=())
@@ -131,12 +135,13 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, bo
             (q[None, part], k[None, part], v[None, part]),
             {"g": decay[None, part], "beta": beta[None, part]},
         )
-        return kernel(*inputs, **gates, use_qk_l2norm_in_kernel=True, **options)[0][0]
+        return kernel(*inputs, **gates, **options)[0][0]
 
     if q.is_cuda and find_spec("fla"):
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
         return run(chunk_gated_delta_rule, slice(None), cu_seqlens=bounds).contiguous()
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     plain = inspect.unwrap(torch_chunk_gated_delta_rule)  # the wrapper would send CPU tensors to a GPU kernel
     return torch.cat([run(plain, slice(a, b)) for a, b in pairwise(bounds.tolist())]).contiguous()
 

@@ -6,6 +6,7 @@ import torch
 from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
 from dflash_pipeline.common.codec import Codec
 from dflash_pipeline.extract.calibration import calibrate
+from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from support import (
     assert_same_weights,
@@ -92,10 +93,10 @@ def test_the_compiled_sparse_and_fp8_head_agree_with_the_plain_one():
     logits = hidden @ weight.T - torch.arange(1, 49153, device="cuda").log()
     ids = torch.cat([torch.randint(49152, (960, 1), device="cuda"), logits.topk(8).indices], 1)
     logits, pulls = logits.log_softmax(1).bfloat16(), torch.rand(960, 9, device="cuda").softmax(1)
-    rest, fast = (logits.float().logsumexp(1), ids, pulls), Head(weight.bfloat16(), sparse=True, use_fp8=True)
-    expected = Head(weight, sparse=False).hidden_gradient(logits.float(), *rest)
-    assert relative_error(torch.compile(fast.hidden_gradient, fullgraph=True)(logits, *rest), expected) < 0.02
-    found, exact = torch.compile(fast.logits, fullgraph=True)(hidden.bfloat16()).float(), hidden @ weight.T
+    rest, fast = (logits.float().logsumexp(1), ids, pulls), Head(weight.bfloat16(), Compiler("inductor"), True, True)
+    expected = Head(weight, Compiler(None)).hidden_gradient(logits.float(), *rest)
+    assert relative_error(fast.hidden_gradient(logits, *rest), expected) < 0.02
+    found, exact = fast.logits(hidden.bfloat16()).float(), hidden @ weight.T
     assert relative_error(*(x - x.mean(1, keepdim=True) for x in (found, exact))) < 0.05
 
 

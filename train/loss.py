@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.vocabulary import top_tokens
-from .compiler import Compiler
 from .drafter import Drafter
 from .head import Head
 
@@ -58,11 +56,9 @@ class Outcome(NamedTuple):
 
 
 class Loss:
-    def __init__(self, model: Drafter, head: Head, recipe: LossRecipe, compiler: Compiler) -> None:
+    def __init__(self, model: Drafter, head: Head, recipe: LossRecipe) -> None:
         self.model, self.head, self.recipe = model, head, recipe
         self.candidates = model.config.selector_top_k if model.candidate_selector else 1
-        self.score, self.pull_back = compiler(self._score), compiler(self._pull_back)
-        self.finish = compiler(self._finish)
 
     def __call__(self, hidden: Tensor, labels: Labels, backward: bool) -> Outcome:
         """`hidden` is the drafter's output, [blocks, slots, hidden]."""
@@ -74,15 +70,15 @@ class Loss:
         size = max(CHUNK_ROWS // self.model.config.block_size, 1)
         for chunk in (slice(first, first + size) for first in range(0, len(hidden), size)):
             parts = [part[chunk].flatten(0, 1) for part in per_block] + shared
-            chunk_scores, pulled = self.score(Labels(*(label[chunk] for label in labels)), *parts)
+            chunk_scores, pulled = self._score(Labels(*(label[chunk] for label in labels)), *parts)
             scores.append(chunk_scores)
             if backward:
-                found = self.pull_back(pulled, *parts[1:])
+                found = self._pull_back(pulled, *parts[1:])
                 gradients.append(found[:2])
                 for total, gradient in zip(shared_gradients, found[2:]):
                     total += gradient
             del pulled  # the logits, before the next chunk's are made
-        outcome, extra = self.finish(Scores(*map(torch.cat, zip(*scores))), labels, *inputs[:2])
+        outcome, extra = self._finish(Scores(*map(torch.cat, zip(*scores))), labels, *inputs[:2])
         if backward:
             joined = [torch.cat(pieces).view_as(part) for part, pieces in zip(inputs, zip(*gradients))]
             roots = [*zip(inputs, joined + shared_gradients), *((loss, None) for loss in extra)]
@@ -93,8 +89,8 @@ class Loss:
         recipe, shape = self.recipe, labels.tokens.shape
         logits = self.head.logits(hidden)
         if markov:
-            logits = logits + markov[0] @ markov[1].T
-        best_logits, best, normaliser = top_tokens(logits, self.candidates)
+            logits.addmm_(markov[0], markov[1].T)
+        best_logits, best, normaliser = self.head.top_tokens(logits, self.candidates)
         ids = torch.cat([labels.tokens[..., None], labels.top_ids], 2).flatten(0, 1)  # the label, then the teacher's
         logprobs = logits.gather(1, ids).float() - normaliser[:, None]
         teacher = (labels.top_logprobs.flatten(0, 1) / recipe.teacher_temperature).softmax(1)

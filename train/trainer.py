@@ -66,14 +66,12 @@ class Trainer:
         self.decodings = [Decoding(cache.manifest.layout, cache.codec(device), scale) for cache in caches]
         frozen = {name: weight.to(device, dtype) for name, weight in caches[0].tensors(FROZEN).items()}
         use_fp8 = settings.precision == "fp8"
-        head = Head(frozen.get("head", frozen["embedding"]), settings.head_gradient == "sparse", use_fp8)
+        head = Head(frozen.get("head", frozen["embedding"]), compiler, settings.head_gradient == "sparse", use_fp8)
         model = empty_drafter(config)
         if use_fp8:
             fp8.convert_layers(model.layers, emulate=device.type == "cpu")
         self.ranks = (Sharded if settings.fsdp else Replicated)(model, team.worker, device)
-        self.step = PackStep(
-            model, frozen["embedding"], Loss(model, head, job.recipe, compiler), self.decodings, compiler
-        )
+        self.step = PackStep(model, frozen["embedding"], Loss(model, head, job.recipe), self.decodings, compiler)
         owned = [name for name, owner in self.ranks.owners.items() if owner == team.worker.rank]
         masters = {name: self._initial(name, self.ranks.weights[name].shape) for name in owned}
         self.optimizer = Optimizer(masters, settings.optimizer == "muon", settings.weight_decay)

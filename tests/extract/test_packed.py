@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from dflash_pipeline.common.target import load_model
 from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
@@ -11,10 +12,12 @@ from support import load_target, relative_error, solo_features
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "llama"])
 def test_layers_compile_once_for_every_mixture_of_lengths(targets, kind, monkeypatch):
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    counter = CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
     packed = PackedTarget(load_model(targets(kind), ["cpu"], attn_implementation=ATTENTION), [1, 4], compile=True)
     plain, ids = load_target(targets(kind)), torch.arange(300)
     packed(ids[:50], [20, 30])
+    assert counter.frame_count == (2 if kind == "hybrid" else 1)  # once for each kind of layer, not for each layer
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in ([64], [2, 100, 33, 5]):
             samples = ids[: sum(lengths)].split(lengths)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dflash_pipeline.train import head, loss
+from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.optimizer import Optimizer, Schedule
 from support import VOCABULARY, make_trainer, relative_error
 
@@ -75,7 +76,7 @@ def test_the_sparse_head_gradient_is_close_for_flat_and_peaked_distributions(spr
     logits = torch.randn(300, 49152) - spread * torch.arange(1, 49153).log()[torch.randperm(49152)]  # Zipf's law
     ids = torch.cat([torch.randint(49152, (300, 1)), logits.topk(8).indices], 1)
     arguments = logits, logits.logsumexp(1), ids, torch.rand(300, 9).softmax(1) * torch.rand(300, 1)
-    sparse, exact = (head.Head(weight, sparse).hidden_gradient(*arguments) for sparse in (True, False))
+    sparse, exact = (head.Head(weight, Compiler(None), sparse).hidden_gradient(*arguments) for sparse in (True, False))
     assert 0 < relative_error(sparse, exact) < bound
 
 

@@ -66,11 +66,11 @@ def run(folder: Path, variants: tuple[str, ...], target: str, processes: int) ->
     codecs = {options.get("codec", "q8") for options in parsed.values()}
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         caches = [("held-out", "bf16"), *(("train", codec) for codec in codecs)]
-        for extraction in [pool.submit(_extract, folder, target, *cache) for cache in caches]:
-            extraction.result()
-        for name, training in [(name, pool.submit(_train, folder, name, options)) for name, options in parsed.items()]:
-            if error := training.exception():
-                report(variant=name, error=repr(error)[-1500:])
+        tasks = {"-".join(cache): pool.submit(_extract, folder, target, *cache) for cache in caches}
+        tasks |= {name: pool.submit(_train, folder, name, options) for name, options in parsed.items()}
+        for name, task in tasks.items():
+            if error := task.exception():
+                report(failed=name, error=repr(error)[-1500:])
 
 
 def _options(text: str) -> dict:
@@ -92,7 +92,7 @@ def _extract(folder: Path, target: str, name: str, codec: str) -> None:
 
 def _train(folder: Path, name: str, options: dict) -> None:
     cache, out = folder / f"train-{options.pop('codec', 'q8')}", folder / "runs" / name
-    api.train(api.TrainSettings(cache=[cache], out=out, save_every=10**6, **options))
+    api.train(api.TrainSettings(cache=[cache], out=out, save_every=10**6, follow=True, **options))
     report(variant=name, acceptance_length=replayed_acceptance(out / "drafter", folder / "held-out-bf16"))
 
 

@@ -64,7 +64,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Visibility | BlockMask) -> Ten
         parts = torch.arange(q.shape[2], device=q.device).split(SDPA_QUERIES)
         out = torch.cat([_sdpa(q, k, v, mask, queries) for queries in parts], 2)
     elif torch.compiler.is_compiling():
-        out = cast(Tensor, flex_attention(q, k, v, block_mask=mask, enable_gqa=True))
+        # Every block reads the first keys, so their gradient is the backward's longest task. Copies share it out.
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+        out = cast(Tensor, flex_attention(q, k, v, block_mask=mask))
     else:
         raise UserError(
             "flex_attention would run uncompiled and exhaust memory. Unset TORCHDYNAMO_DISABLE and the like."

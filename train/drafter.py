@@ -1,6 +1,6 @@
 """The drafter, in plain PyTorch. Its parameters have the names of the serving format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -144,16 +144,16 @@ class Drafter(nn.Module):
         self.confidence_head = ConfidenceHead(config) if dspark and config.confidence else None
 
     def forward(
-        self, features: Tensor, x: Tensor, positions: Tensor, masks: dict[bool, Any], memory: Sequence[Memory] = ()
+        self, features: Tensor, x: Tensor, positions: Tensor, mask: Callable[[bool], Any], memory: Sequence[Memory] = ()
     ) -> Tensor:
         """From features [rows, taps × hidden] and the blocks' embeddings `x` [blocks, slots, hidden], what the head
-        reads for each slot that predicts. `positions` are the rows' and then the slots'. `masks` go by `sliding`.
+        reads for each slot that predicts. `positions` are the rows' and then the slots'. `mask` takes `sliding`.
         """
         half = self.config.head_size // 2
         angles = positions[:, None, None] * self.config.rope_theta ** (-torch.arange(half, device=x.device) / half)
         context, rope = self.hidden_norm(self.fc(features)), (angles.cos(), angles.sin())
         for number, (layer, sliding) in enumerate(zip(self.layers, self.config.sliding)):
-            x = layer(x, context, rope, masks[sliding], memory[number] if memory else None)
+            x = layer(x, context, rope, mask(sliding), memory[number] if memory else None)
         return self.norm(x[:, self.config.first_slot :])
 
 

@@ -77,7 +77,7 @@ class Proposer:
         at = positions[len(features)][None]
         masks = {s: visibility(at * 0, at, self.rows, slots, *config.rule(s)) for s in set(config.sliding)}
         x = self.embedding[F.pad(anchor[None], (0, slots - 1), value=config.mask_token)]
-        return self.drafter(features, x[None], positions, masks, self.memory)[0]
+        return self.drafter(features, x[None], positions, masks.get, self.memory)[0]
 
     def propose(self, features: Tensor, anchor: Tensor, count: int, temperature: float) -> tuple[Tensor, Tensor]:
         """`count` tokens, and the distribution that each was drawn from."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,15 +43,18 @@ class PackStep:
     def hidden(self, pack: Pack) -> Tensor:
         self.compiler.require_owner()
         config, (ids, positions), (anchors, starts, _) = self.config, pack.tokens, pack.blocks
-        masks: dict[bool, Any] = {}
-        for sliding in set(config.sliding):
+        features = self._features(pack)
+
+        @cache  # and built only when the first layer asks, while the GPU is busy with fc
+        def mask(sliding: bool) -> Any:
             seen = visibility(starts, anchors, len(ids), config.block_size, *config.rule(sliding))
-            masks[sliding] = block_mask(seen, len(ids)) if self.compiler.backend else seen
+            return block_mask(seen, len(ids)) if self.compiler.backend else seen
+
         slots = torch.arange(config.block_size, device=ids.device)
         # It asks for a gradient only so that the first layer compiles like the others.
         x = self.embedding[torch.where(slots == 0, ids[anchors, None], config.mask_token)].requires_grad_()
         positions = torch.cat([positions, (positions[anchors, None] + slots).flatten()])
-        return self.model(self._features(pack), x, positions, masks)
+        return self.model(features, x, positions, mask)
 
     def labels(self, pack: Pack) -> Labels:
         """The n-th slot that predicts is to give the token n + 1 after the anchor. The row before holds its teacher."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from dflash_pipeline.api import RegenerateSettings, regenerate
 from dflash_pipeline.cli.demo import DATA, TARGET
 
-PROMPTS, ANSWER_TOKENS = 500, 64
+PROMPTS, ANSWER_TOKENS = 300, 64
 ACTIONS = [
     "returns the sum of",
     "returns the product of",

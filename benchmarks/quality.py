@@ -84,7 +84,7 @@ def _options(text: str) -> dict:
 
 
 def _extract(folder: Path, target: str, name: str, codec: str) -> None:
-    options = {"codec": codec, "val_fraction": 0, "compile": False}
+    options = {"codec": codec, "val_fraction": 0}
     places = {"target": target, "data": [folder / f"{name}.jsonl"], "cache": folder / f"{name}-{codec}"}
     summary = api.extract(api.ExtractSettings(**places, **options))
     report(cache=f"{name}-{codec}", tokens=summary.tokens, answers=summary.counts["answer_tokens"], bytes=summary.bytes)

@@ -1,6 +1,7 @@
 """`dflash demo`: all three stages on a real model, small enough for two CPU cores."""
 
 from pathlib import Path
+from typing import Any
 
 from ..common.console import say
 from ..common.devices import parse_devices
@@ -20,15 +21,16 @@ def demo(out: Location = DEMO_FOLDER, *, devices: str | None = None) -> Evaluati
     """Trains a small drafter in `out`, and measures it on prompts that it has not seen."""
     cache, run, device = Path(out) / "cache", Path(out) / "run", parse_devices(devices)[0]
     say(f"1/3: extracting the hidden states of {TARGET} into {cache}")
-    extract(ExtractSettings(target=TARGET, data=[DATA], cache=cache, val_fraction=0.05, compile=False, devices=device))
+    small: dict[str, Any] = {"max_length": 256, "shard_tokens": 2048, "val_fraction": 0.04, "compile": False}
+    extract(ExtractSettings(target=TARGET, data=[DATA], cache=cache, devices=device, **small))
     say(f"2/3: training a drafter in {run}")
     train(
         TrainSettings(
-            cache=[cache], out=run, devices=device, steps=300, save_every=100, draft_layers=1, block_size=6,
+            cache=[cache], out=run, devices=device, steps=100, draft_layers=1, block_size=6,
             pack_tokens=512, anchors=128, batch_packs=1,
         )
     )  # fmt: skip
     say("3/3: decoding held-out prompts, with the drafter and without")
     return evaluate(
-        EvalSettings(drafter=[run / "drafter"], target=TARGET, cache=cache, limit=10, max_new_tokens=64, devices=device)
+        EvalSettings(drafter=[run / "drafter"], target=TARGET, cache=cache, limit=8, max_new_tokens=64, devices=device)
     )

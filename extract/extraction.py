@@ -61,13 +61,14 @@ def _watching(cache: FeatureCache, pending: list[int], world: int) -> Iterator[N
                     finished.wait(POLL_SECONDS)
                 elif failed.wait(POLL_SECONDS) or time.monotonic() - recorded > PATIENCE_SECONDS:
                     return
+                before = done
                 with suppress(UserError):  # the workers report a store that stays out of reach
                     for queue in queues:
                         while queue and cache.is_done(queue[0].key):
                             done, recorded = done + queue.popleft().rows, time.monotonic()
                     if share is None and any(queues) and (share := agreement(cache)) is not None:
                         say(describe_agreement(share))
-                if done > start:
+                if done > before:
                     update(done, f"{(done - start) / (time.monotonic() - began):,.0f} a second")
 
     watcher = threading.Thread(target=watch, daemon=True)

@@ -9,6 +9,7 @@ from dflash_pipeline.extract.calibration import calibrate
 from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from support import (
+    VOCABULARY,
     assert_same_weights,
     extract_to,
     load_target,
@@ -40,8 +41,13 @@ def fresh_compiler():
     ids=str,
 )
 def test_flex_attentions_loss_and_gradients_match_sdpa_in_float32(cache, options, bound):
-    expected = step_gradients(make_trainer(cache, **PACKS | options | {"precision": "bf16"}))
+    plain = make_trainer(cache, **PACKS | options | {"precision": "bf16"})
     trainer = make_trainer(cache, "inductor", "cuda:0", **PACKS | options)
+    if (
+        options.get("arch") == "dflash2"
+    ):  # which tokens make the best 16 depends on rounding, so let the selector see all
+        plain.step.loss.candidates = trainer.step.loss.candidates = VOCABULARY
+    expected = step_gradients(plain)
     with trainer.compiler.warmed(trainer.warm_up):
         found = step_gradients(trainer)
     errors = {name: relative_error(found[name], gradient) for name, gradient in expected.items()}
@@ -87,14 +93,14 @@ def test_a_target_spread_over_devices_gives_the_same_features(target):
     assert all(relative_error(a, b) < 0.01 for a, b in zip(spread, whole))
 
 
-def test_the_compiled_sparse_and_fp8_head_agree_with_the_plain_one():
+def test_the_compiled_sparse_and_fp8_head_agree_with_float32():
     torch.manual_seed(0)
     weight, hidden = (0.1 * torch.randn(49152, 256) + 0.3).cuda(), 2 * torch.randn(960, 256, device="cuda")
     logits = hidden @ weight.T - torch.arange(1, 49153, device="cuda").log()
     ids = torch.cat([torch.randint(49152, (960, 1), device="cuda"), logits.topk(8).indices], 1)
     logits, pulls = logits.log_softmax(1).bfloat16(), torch.rand(960, 9, device="cuda").softmax(1)
     rest, fast = (logits.float().logsumexp(1), ids, pulls), Head(weight.bfloat16(), Compiler("inductor"), True, True)
-    expected = Head(weight, Compiler(None)).hidden_gradient(logits.float(), *rest)
+    expected = Head(weight, Compiler(None), sparse=True).hidden_gradient(logits.float(), *rest)
     assert relative_error(fast.hidden_gradient(logits, *rest), expected) < 0.02
     found, exact = fast.logits(hidden.bfloat16()).float(), hidden @ weight.T
     assert relative_error(*(x - x.mean(1, keepdim=True) for x in (found, exact))) < 0.05

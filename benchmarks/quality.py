@@ -12,6 +12,7 @@ import tomllib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import click
 import torch
@@ -20,6 +21,7 @@ from shapes import default_device, report
 from dflash_pipeline import api
 from dflash_pipeline.common.devices import compute_dtype
 from dflash_pipeline.common.manifest import FROZEN
+from dflash_pipeline.train import attention
 from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from dflash_pipeline.train.loss import Loss, LossRecipe
@@ -104,8 +106,9 @@ def replayed_acceptance(drafter: Path, held_out: Path) -> float:
     raw = Decoding(cache.manifest.layout, cache.codec(device), torch.ones((), device=device))
     step, packs = PackStep(model, frozen["embedding"], loss, [raw], compiler), Packing([cache], 2048, 0)
     reader, gains = PackReader([cache], PackShape(2048, 2048, model.config.block_size, fixed=False), device), []
+    at_once = 4096 if device.type == "cuda" else attention.SDPA_QUERIES  # a GPU waits for the host after each part
     for pack in (reader.read(packs.plan(number)) for number in range(len(packs))):  # with a block at every position
-        with torch.no_grad():
+        with torch.no_grad(), mock.patch.object(attention, "SDPA_QUERIES", at_once):
             runs, reached = step(pack.to(device), backward=False).runs.tolist(), 0
         for (anchor, _, following), correct in zip(pack.blocks.T.tolist(), runs):
             if anchor >= reached and following:

@@ -1,0 +1,32 @@
+"""Calibrating, encoding and decoding pca at the reference job's 25,600 features, on random correlated ones."""
+
+import click
+import torch
+from shapes import clock, default_device, report
+
+from dflash_pipeline.common.codec import Codec
+from dflash_pipeline.extract.calibration import MIN_TOKENS_PER_FEATURE, calibrate
+
+TAPS, PACK = 5, 4096
+
+
+@click.command(help=__doc__)
+@click.option("--hidden", default=5120)
+def main(hidden: int) -> None:
+    device, width = default_device(), TAPS * hidden
+    directions = torch.randn(hidden, width, device=device) / torch.arange(1, hidden + 1, device=device)[:, None].sqrt()
+
+    def features() -> torch.Tensor:
+        noise = 0.3 * torch.randn(PACK, width, device=device)
+        return (torch.randn(PACK, hidden, device=device) @ directions + noise).bfloat16()
+
+    began, batches = clock(), MIN_TOKENS_PER_FEATURE * width // PACK + 1
+    codec = Codec("pca", TAPS, hidden, calibrate((features() for _ in range(batches)), "pca", TAPS, 0), device)
+    seconds, unseen = clock() - began, features()
+    error = float((codec.decode(codec.encode(unseen)) - unseen).norm() / unseen.float().norm())
+    peak = torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else None
+    report(features=width, tokens=batches * PACK, calibration_seconds=seconds, relative_error=error, peak_gib=peak)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,9 @@
 """Features to bytes and back, on the device.
 
 Every lossy codec is a list of bands. A band is an orthonormal set of directions in the standardised features, and
-stores a token's coordinates as Lloyd-Max codes with one scale. For q8, q4 and q2 a band is one tap under a random
-rotation. For pca it is a group of principal components of all taps, also rotated.
+stores a token's coordinates as Lloyd-Max codes with one scale. For q8 and q4 a band is one tap under a random
+rotation. With fewer bits it pays to spend them where the variance is, so a band is a rotated group of principal
+components: of one tap for q2, which keeps them all, and of all taps together for pca, which drops half.
 """
 
 from dataclasses import dataclass
@@ -35,7 +36,11 @@ def bands(codec: str, taps: int, hidden: int) -> list[Band]:
     if codec == "pca":
         width = taps * hidden
         return [Band(slice(0, width), max(8, round(width * share / 8) * 8), bits) for share, bits in PCA_BANDS]
-    return [Band(slice(tap * hidden, (tap + 1) * hidden), hidden, int(codec[1:])) for tap in range(taps)]
+    grades = [(hidden, int(codec[1:]))]
+    if codec == "q2":  # a quarter, a quarter and a half of the components, in whole bytes
+        quarter = hidden // 16 * 4
+        grades = [(hidden - 3 * quarter, 4), (quarter, 2), (2 * quarter, 1)]
+    return [Band(slice(tap * hidden, (tap + 1) * hidden), *grade) for tap in range(taps) for grade in grades]
 
 
 def encoded_bytes(codec: str, taps: int, hidden: int) -> int:
@@ -80,7 +85,9 @@ class Codec:
             (levels.to(self.dtype)[_unpack(code, band.bits)] @ basis.T).float() * scales[:, n : n + 1]
             for n, (band, basis, levels, code) in enumerate(zip(self.bands, self.bases, self.levels, codes))
         ]
-        return (sum(parts, self.offset) if self.name == "pca" else torch.cat(parts, 1) + self.offset) * self.divisor
+        together = sum(band.channels == self.bands[0].channels for band in self.bands)
+        sums = [sum(parts[first + 1 : first + together], parts[first]) for first in range(0, len(parts), together)]
+        return (torch.cat(sums, 1) + self.offset) * self.divisor
 
     def visible(self, features: Tensor) -> Tensor:
         """Exact features without the directions that this codec drops: what its drafter sees when served."""

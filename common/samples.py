@@ -7,7 +7,7 @@ import numpy as np
 
 from .conversation import END_THINK, Conversation, Message, Tokenized
 from .errors import RowError
-from .files import json_checksum
+from .files import checksum
 from .rows import token_words
 from .template import ChatTemplate
 
@@ -42,15 +42,17 @@ def make_samples(row: Conversation | Tokenized, template: ChatTemplate, max_leng
     words = []
     for draft in drafts:
         mask = np.array(draft.mask)
-        counts["answer_tokens_lost"] += int(mask[max_length:].sum())
-        if not len(kept := np.flatnonzero(mask[:max_length])):
+        counts["answer_tokens_lost"] += (lost := sum(draft.mask[max_length:]))
+        if not len(kept := mask[:max_length].nonzero()[0]):
             counts["dropped"] += 1
             continue
         length = kept[-1] + 1  # nothing after the last supervised token is ever looked at
-        counts.update(truncated=int(mask[max_length:].any()), answer_tokens=len(kept))
+        counts["truncated"] += lost > 0
+        counts["answer_tokens"] += len(kept)
         words.append(token_words(np.array(draft.ids[:length]), mask[:length]))
-    counts.update(split=int(len(words) > 1), split_tokens=sum(sorted(map(len, words))[:-1]))
-    return Samples(words, int(json_checksum(questions), 16), counts)
+    if len(words) > 1:
+        counts.update(split=1, split_tokens=sum(map(len, words[:-1])))
+    return Samples(words, int(checksum([ascii(questions).encode()]), 16), counts)
 
 
 def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, counts: Counter[str]) -> list[_Draft]:

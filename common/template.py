@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from transformers.utils.chat_template_utils import render_jinja_template
+
 from .conversation import Conversation, Message, parse_message
 from .errors import RowError, UserError
 from .files import json_checksum
@@ -23,6 +25,7 @@ class ChatTemplate:
         if not self.source:
             raise UserError("The target has no chat template. Give one with --chat-template.")
         self._custom = source
+        self._special_tokens = {k: v for k, v in tokenizer.special_tokens_map.items() if k in str(self.source)}
         self.backend = tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -63,14 +66,14 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Any = None, prompt: bool = False, **defaults: Any) -> str:
         """With `prompt`, the text ends in the generation prompt. The user's template arguments win over `defaults`."""
         try:
-            return self.tokenizer.apply_chat_template(
-                [message.plain() for message in messages],
+            # What apply_chat_template calls, without its preparation, which takes as long as a short chat's tokens.
+            return render_jinja_template(
+                [[message.plain() for message in messages]],
                 tools=tools,
-                chat_template=self._custom,
+                chat_template=self.tokenizer.get_chat_template(self._custom, tools),
                 add_generation_prompt=prompt,
-                tokenize=False,
-                **defaults | self.arguments,
-            )
+                **self._special_tokens | defaults | self.arguments,
+            )[0][0]
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template failed ({error})") from None
 

@@ -25,25 +25,29 @@ def pca_shortfall(tokens: int, width: int) -> str | None:
 def calibration_tokens(codec: str, width: int, available: int) -> int:
     if codec == "pca":
         return max(TOKENS_PER_FEATURE * width, MAX_TOKENS)
-    return min(max(available // 16, MIN_TOKENS), MAX_TOKENS)
+    return MAX_TOKENS if codec == "q2" else min(max(available // 16, MIN_TOKENS), MAX_TOKENS)
 
 
 def calibrate(batches: Iterable[Tensor], codec: str, taps: int, seed: int) -> dict[str, Tensor]:
     """The tensors that `Codec` takes, from batches of features [tokens, taps × hidden]."""
-    mean, square, moments = _moments(batches, taps, products=codec == "pca")
+    mean, square, moments = _moments(batches, taps, groups={"pca": 1, "q2": taps}.get(codec, 0))
     rms = _floored(square.sqrt(), taps)
     if codec == "bf16":
         return {"rms": rms.cpu()}
     generator, parts = torch.Generator().manual_seed(seed), bands(codec, taps, len(rms) // taps)
     bases = [_rotation(band.width, generator, rms.device) for band in parts]
-    if moments is None:
-        divisor = _floored((square - mean.square()).clamp_min(0).sqrt(), taps)
-        offset = mean.float() / divisor
-    else:
-        widths = [band.width for band in parts]
-        components = torch.linalg.eigh(moments.div_(rms).div_(rms[:, None])).eigenvectors[:, -sum(widths) :].flip(1)
-        bases = [group @ rotation for group, rotation in zip(components.split(widths, 1), bases)]
-        divisor, offset = rms, components @ (mean.float() / rms @ components)
+    divisor = rms if codec == "pca" else _floored((square - mean.square()).clamp_min(0).sqrt(), taps)
+    offset = mean.float() / divisor
+    if moments is not None:
+        components, widths = list[Tensor](), [band.width for band in parts[: len(parts) // len(moments)]]
+        for matrix, scale, centre in zip(moments, divisor.chunk(len(moments)), offset.chunk(len(moments))):
+            matrix.div_(scale).div_(scale[:, None])
+            if codec == "q2":  # pca's stay uncentred, so that dropping some is a linear map, which folds into fc
+                matrix.addr_(centre, centre, alpha=-1)
+            components += torch.linalg.eigh(matrix).eigenvectors[:, -sum(widths) :].flip(1).split(widths, 1)
+        bases = [group @ rotation for group, rotation in zip(components, bases)]
+    if codec == "pca":
+        offset = torch.stack([basis @ (offset @ basis) for basis in bases]).sum(0)
     tensors = {"rms": rms.clone(), "divisor": divisor, "offset": offset}
     for number, (band, basis) in enumerate(zip(parts, bases)):
         tensors |= {f"basis.{number}": basis.half(), f"levels.{number}": lloyd_max(band.bits)}
@@ -61,8 +65,8 @@ def lloyd_max(bits: int) -> Tensor:
     return levels.float()
 
 
-def _moments(batches: Iterable[Tensor], taps: int, products: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The mean, the mean square and, with `products`, the uncentred second moments, leaving out attention sinks."""
+def _moments(batches: Iterable[Tensor], taps: int, groups: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The mean, the mean square and each of `groups` of channels' second moments, leaving out attention sinks."""
     count, sums, moments = 0, [], None
     for batch in batches:
         sizes = batch.unflatten(1, (taps, -1)).norm(dim=2, dtype=torch.float32)
@@ -70,8 +74,9 @@ def _moments(batches: Iterable[Tensor], taps: int, products: bool) -> tuple[Tens
         kept = batch[usual].float()
         count += len(kept)
         sums.append(torch.stack([kept.sum(0), kept.square().sum(0)]).double())
-        if products:
-            moments = kept.T @ kept if moments is None else moments.addmm_(kept.T, kept)
+        if groups:
+            parts = kept.unflatten(1, (groups, -1)).transpose(0, 1)  # [groups, tokens, channels]
+            moments = parts.mT @ parts if moments is None else moments.baddbmm_(parts.mT, parts)
     mean, square = torch.stack(sums).sum(0) / count
     return mean, square, None if moments is None else moments.div_(count)
 

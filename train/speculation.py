@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Verifier:
     def __init__(self, model: Any, taps: Sequence[int], drafts: int) -> None:
         self.model, self.taps, self.drafts = model, taps, drafts
         self.cache: Any = DynamicCache(config=model.config)
+        self.cache_argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
         self.recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
         # A recurrent state cannot be cropped. Newer transformers keep its history; with older ones, go back and replay.
         self.replays = self.recurrent and not hasattr(self.cache, "get_recurrent_states_to_keep")
@@ -56,8 +58,9 @@ class Verifier:
             self._run(self.tokens[:count], 1)
 
     def _run(self, tokens: Tensor, logits: int) -> tuple[Tensor, Tensor]:
+        memory = {self.cache_argument: self.cache}
         with tapped(self.model, self.taps) as taps:
-            out = self.model(input_ids=tokens[None], past_key_values=self.cache, use_cache=True, logits_to_keep=logits)
+            out = self.model(input_ids=tokens[None], use_cache=True, logits_to_keep=logits, **memory)
         return out.logits[0].float(), torch.cat(taps, 2)[0] if taps else tokens
 
 

@@ -1,0 +1,98 @@
+"""Planning on all cores: its speed against bare tokenizing, its memory, and the wait for the first step."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import click
+import psutil
+import transformers
+from shapes import report, target_config
+
+from dflash_pipeline.api import ExtractSettings, FeatureCache
+from dflash_pipeline.cli.demo import DATA, TARGET
+from dflash_pipeline.common.processes import Worker, cores
+from dflash_pipeline.extract.fill import fill
+from dflash_pipeline.extract.prepare import Job
+from dflash_pipeline.train.packing import WINDOW
+
+BARE_CHARACTERS = 20_000_000
+
+
+def write_conversations(path: Path, count: int, words: int) -> None:
+    rng, vocabulary = (
+        random.Random(0),
+        [w for line in DATA.open() for w in json.loads(line)["messages"][2]["content"].split()],
+    )
+    with path.open("w") as file:
+        for _ in range(count):
+            texts = (" ".join(rng.choices(vocabulary, k=size)) for size in (words // 4, words - words // 4))
+            messages = [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts)]
+            file.write(json.dumps({"messages": messages}) + "\n")
+
+
+def bare_rate(tokenizer, data: Path, count: int) -> float:
+    """Rendered conversations a second through the tokenizer alone, on one core."""
+    with data.open() as file:
+        rows = islice(file, BARE_CHARACTERS * count // data.stat().st_size)
+        texts = [tokenizer.apply_chat_template(json.loads(line)["messages"], tokenize=False) for line in rows]
+    backend, began = tokenizer.backend_tokenizer, time.perf_counter()
+    for text in texts:
+        backend.encode(text, add_special_tokens=False)
+    return len(texts) / (time.perf_counter() - began)
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@click.option("--conversations", default=1_100_000)
+@click.option("--words", default=30, help="In each conversation.")
+def main(folder: Path, conversations: int, words: int) -> None:
+    target, data, cache = folder / "target", folder / "data.jsonl", folder / "cache"
+    for old in (cache, folder / "run"):
+        shutil.rmtree(old, ignore_errors=True)
+    tokenizer, config = transformers.AutoTokenizer.from_pretrained(TARGET), target_config("tiny", layers=2)
+    config.vocab_size = len(tokenizer)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(target)
+    tokenizer.save_pretrained(target)
+    write_conversations(data, conversations, words)
+    settings = ExtractSettings(target=target, data=[data], cache=cache, top_k=1, val_tokens=4096)
+    peak, planned = 0, threading.Event()
+
+    def watch_memory() -> None:
+        nonlocal peak
+        while not planned.wait(0.5):
+            with suppress(psutil.NoSuchProcess):
+                family = [psutil.Process(), *psutil.Process().children()]
+                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+
+    threading.Thread(target=watch_memory, daemon=True).start()
+    began, job = time.perf_counter(), Job(settings)
+    with job.exclusive():
+        job.prepare()
+    seconds, opened = time.perf_counter() - began, FeatureCache.open(cache)
+    planned.set()
+    share = conversations / seconds / cores() / bare_rate(tokenizer, data, conversations)
+    tokens = int(opened.index[:, 0].mean())
+    report(conversations=conversations, tokens_each=tokens, seconds=seconds, share_of_bare=share, peak_gb=peak / 1e9)
+    if words > 100:  # filling the first window of long samples on a CPU would take hours
+        return
+    first_window = opened.manifest.validation_samples + WINDOW
+    fill(
+        Worker(0, 1, ["cpu"]), settings, [n for n, shard in enumerate(opened.shards) if shard.samples[0] < first_window]
+    )
+    small = ["--steps", "1", "--batch-packs", "1", "--anchors", "8", "--draft-layers", "1", "--devices", "cpu"]
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "dflash_pipeline", "train", "--cache", cache, "--out", folder / "run", "--follow"]
+    subprocess.run([*command, *small], check=True, capture_output=True)
+    report(seconds_for_a_whole_run_of_one_step=time.perf_counter() - began)
+
+
+if __name__ == "__main__":
+    main()

@@ -43,6 +43,25 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def local_path(location: str | os.PathLike[str], option: str) -> str:
+    if "://" in (path := os.fspath(location)):
+        raise UserError(f"{option} must be a local path, not {path}. Only caches can be on object storage.")
+    return os.path.expanduser(path)
+
+
+@contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Tells a file that cannot be read just now, which may be sound, from one that is missing."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror or error}. Put that right and run the same command again."
+        ) from error
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a full or read-only disk into advice."""

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,14 +22,16 @@ from functools import cache
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
-from .console import quiet_libraries
+from .console import quiet_libraries, say
 from .errors import UserError
 
 T = TypeVar("T")
 FOREVER = timedelta(days=365)
 GRACE_SECONDS = 2  # for the first cause of a failure to arrive, as the ranks that lose a peer fail too
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+VALUE_BYTES = 4 << 20  # the store takes at most 8 MiB under one key
 _supervisor: Connection | None = None
+_meetings = Counter[str]()
 
 
 @dataclass(frozen=True)
@@ -40,35 +43,53 @@ class Worker:
 
 def launched() -> bool:
     """Whether torchrun, or the like, started this process as one of several."""
-    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    complete = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+    return complete and os.environ["WORLD_SIZE"] != "1"
+
+
+def world_size(groups: list[list[str]]) -> int:
+    return int(os.environ["WORLD_SIZE"]) if launched() else len(groups)
 
 
 def is_leader() -> bool:
     return not launched() or os.environ["RANK"] == "0"
 
 
-@cache
 def meeting_point(purpose: str) -> Any:
-    """A key-value store that all ranks share. Each purpose has its own connection, since a wait blocks one."""
+    """An empty key-value store, shared with the other ranks' matching call for the same purpose."""
+    import torch.distributed as dist
+
+    _meetings[purpose] += 1
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return dist.PrefixStore(f"dflash/{attempt}/{purpose}/{_meetings[purpose]}", _connection(purpose))
+
+
+@cache
+def _connection(purpose: str) -> Any:
+    """Each purpose has its own, since a wait blocks one."""
     import torch.distributed as dist
 
     hosts = purpose == "main" and is_leader() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if purpose != "main":
-        meeting_point("main")
+        _connection("main")
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(address, port, is_master=hosts, timeout=timedelta(minutes=5), wait_for_workers=False)
     store.set_timeout(FOREVER)
-    return dist.PrefixStore(f"dflash/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{purpose}", store)
+    return store
 
 
-def from_leader(name: str, produce: Callable[[], T]) -> T:
+def from_leader(produce: Callable[[], T]) -> T:
     """Runs `produce` on rank 0 alone, and gives every rank its result or its error."""
     if not launched():
         return produce()
     store = meeting_point("main")
     if is_leader():
-        store.set(name, pickle.dumps(_outcome(produce)))
-    if isinstance(outcome := pickle.loads(store.get(name)), Exception):
+        data = pickle.dumps(_outcome(produce))
+        for at in range(0, len(data), VALUE_BYTES):
+            store.set(str(at), data[at : at + VALUE_BYTES])
+        store.set("size", str(len(data)))
+    pieces = (store.get(str(at)) for at in range(0, int(store.get("size")), VALUE_BYTES))
+    if isinstance(outcome := pickle.loads(b"".join(pieces)), Exception):
         raise outcome
     return outcome
 
@@ -96,7 +117,9 @@ def run_workers(work: Callable[..., T], groups: list[list[str]], *arguments: Any
         local = int(os.environ.get("LOCAL_RANK", 0))
         if groups[0][0] != "cpu" and local >= len(groups):
             raise UserError(f"torchrun started more processes than the {len(groups)} devices. Lower --nproc-per-node.")
-        worker = Worker(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), groups[local % len(groups)])
+        if local == 0 and (started := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) < len(groups):
+            say(f"The launcher started processes for only {started} of this machine's {len(groups)} devices.")
+        worker = Worker(int(os.environ["RANK"]), world_size(groups), groups[local % len(groups)])
         return [_work_on_device(work, worker, arguments)]
     if len(groups) == 1:
         return [_work_on_device(work, Worker(0, 1, groups[0]), arguments)]

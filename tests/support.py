@@ -171,10 +171,10 @@ def dflash(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def start(*arguments, launcher=(), script=None, **options):
-    program = (
-        ["-c", f"{script}\nfrom dflash_pipeline.cli.main import main; main()"] if script else ["-m", "dflash_pipeline"]
-    )
+def start(*arguments, launcher=(), script=None, program=None, **options):
+    program = [program] if program else ["-m", "dflash_pipeline"]
+    if script:
+        program = ["-c", f"{script}\nfrom dflash_pipeline.cli.main import main; main()"]
     command = [sys.executable, *launcher, *program, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
@@ -188,12 +188,13 @@ def finish(process, code=0, timeout=300):
     return out + err
 
 
-def two_nodes(*arguments):
+def two_nodes(*arguments, **options):
     """Runs the command under two torchrun agents that meet on loopback."""
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launchers = [["-m", "torch.distributed.run", *meeting, f"--node-rank={node}"] for node in range(2)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
-    return [finish(node) for node in [start(*arguments, launcher=launcher, env=environment) for launcher in launchers]]
+    nodes = [start(*arguments, launcher=launcher, env=environment, **options) for launcher in launchers]
+    return [finish(node) for node in nodes]
 
 
 def free_port():

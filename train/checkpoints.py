@@ -7,7 +7,7 @@ is complete.
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,23 @@ from torch import Tensor
 
 from ..common.console import say
 from ..common.errors import UserError
-from ..common.files import PARTIAL, checksum, json_checksum, replace_folder, stream, sync, write_atomic, writing
+from ..common.files import (
+    PARTIAL,
+    checksum,
+    json_checksum,
+    reading,
+    replace_folder,
+    stream,
+    sync,
+    write_atomic,
+    writing,
+)
 from .team import Team
 
 FORMAT_VERSION = 1
 CHECKPOINTS, STATE = "checkpoints", "state.json"
 SERVED_FC, FEATURE_SCALE = "served/fc.weight", "map/feature_scale"
+SHARED_FOLDER = "--out must be a folder that all machines share."
 
 
 @dataclass(frozen=True)
@@ -51,10 +62,9 @@ class Checkpoint:
     state: State
 
     def is_intact(self) -> bool:
-        try:
+        with suppress(FileNotFoundError), reading(self.folder):
             return all(checksum(stream(self.folder / name)) == xxh3 for name, xxh3 in self.state.files.items())
-        except OSError:
-            return False
+        return False
 
     @contextmanager
     def reading(self) -> Iterator[dict[str, Any]]:
@@ -68,14 +78,12 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
     """Those with a sound state.json, oldest first."""
     found = []
     for folder in (run / CHECKPOINTS).glob("step-*[0-9]"):
-        try:
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError), reading(folder):
             content = json.loads((folder / STATE).read_bytes())
             if content["version"] > FORMAT_VERSION:
                 raise UserError(f"{folder} has checkpoint format {content['version']}. Upgrade dflash-pipeline.")
             if content.pop("xxh3") == json_checksum(content):
                 found.append(Checkpoint(folder, State(**content)))
-        except (OSError, ValueError, KeyError, TypeError):
-            continue
     return sorted(found, key=lambda checkpoint: (checkpoint.state.step, checkpoint.state.decay_of or 0))
 
 
@@ -119,13 +127,16 @@ def save(run: Path, state: State, tensors: dict[str, Tensor], team: Team) -> Non
     if failure := next((result for result in results if isinstance(result, str)), None):
         shutil.rmtree(partial, ignore_errors=True)
         raise UserError(f"Cannot write {partial}: {failure}. Put that right and run the same command again.")
-    if team.worker.rank == 0:
-        content = asdict(replace(state, files=dict(results)))
-        if set(content["files"]) - {path.name for path in partial.iterdir()}:
-            raise UserError(f"Some ranks' files are not in {partial}. --out must be a folder that all machines share.")
-        write_atomic(partial / STATE, [json.dumps(content | {"xxh3": json_checksum(content)}, indent=1).encode()])
-        with writing(partial):
-            replace_folder(partial, partial.with_name(state.name))
+    team.on_leader(lambda: _commit(partial, replace(state, files=dict(results))))
+
+
+def _commit(partial: Path, state: State) -> None:
+    if set(state.files) - {path.name for path in partial.iterdir()}:
+        raise UserError(f"Some ranks' files are not in {partial}. {SHARED_FOLDER}")
+    content = asdict(state)
+    write_atomic(partial / STATE, [json.dumps(content | {"xxh3": json_checksum(content)}, indent=1).encode()])
+    with writing(partial):
+        replace_folder(partial, partial.with_name(state.name))
 
 
 def prune(run: Path, keep: int, steps: int) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 
 from ..common.console import say
 from ..common.errors import UserError
-from ..common.files import PARTIAL, replace_folder, write_atomic, writing
+from ..common.files import PARTIAL, local_path, replace_folder, write_atomic, writing
 from ..common.settings import Location
 from . import serving
 from .checkpoints import SERVED_FC, Checkpoint, best_first, list_checkpoints
@@ -28,7 +28,7 @@ class Exported:
 
 def export(run: Location, out: Location, *, pick: Literal["best", "last"] = "best") -> Exported:
     """Writes the drafter of a run's best checkpoint, or its last. The run may still be going."""
-    folder = Path(out).resolve()
+    run, folder = local_path(run, "The run"), Path(local_path(out, "--out")).resolve()
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / serving.PROVENANCE).exists()):
         raise UserError(f"{out} holds something other than an exported drafter. Choose a new or empty folder.")
     passed_over: set[Path] = set()

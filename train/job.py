@@ -9,7 +9,7 @@ from ..common.cache import FeatureCache, damage_error, read_manifest
 from ..common.console import say
 from ..common.errors import UserError
 from ..common.files import checksum, json_checksum, stream
-from ..common.manifest import CALIBRATION, FROZEN, LENGTH
+from ..common.manifest import CALIBRATION, COMMON_FILES, LENGTH
 from ..common.settings import Location, flag
 from ..common.store import open_store
 from . import settings as defaults
@@ -57,6 +57,12 @@ def resolve(settings: TrainSettings) -> Job:
     steps = settings.steps
     if steps is None:
         steps = math.ceil((settings.epochs or defaults.EPOCHS) * len(packs) / settings.batch_packs)
+    held_out = Packing(caches, tokens, 0, held_out=True)  # the same blocks in every run, so that runs compare
+    if init and steps and not held_out and settings.pick == "best":
+        raise UserError(
+            "The caches hold out no samples, so nothing could tell whether --init's drafter gets better or worse. "
+            "Extract with a --val-fraction above 0, or add --pick last."
+        )
     identity = settings.defining() | {"cache": [_identity(cache) for cache in caches], "init": None}
     if init:
         identity["init"] = checksum(part for path in sorted(init.folder.glob("*.safetensors")) for part in stream(path))
@@ -66,7 +72,7 @@ def resolve(settings: TrainSettings) -> Job:
         recipe=recipe,
         schedule=Schedule(lr, settings.warmup_steps or min(max(steps // 20, 1), 200), steps),
         packs=packs,
-        held_out=Packing(caches, tokens, 0, held_out=True),  # the same blocks in every run, so that runs compare
+        held_out=held_out,
         init=init,
         target={"name": caches[0].manifest.target, "fingerprint": caches[0].manifest.fingerprints["target"]},
         identity=identity,
@@ -76,7 +82,7 @@ def resolve(settings: TrainSettings) -> Job:
 def _open(url: Location, follow: bool) -> FeatureCache:
     def started() -> bool:
         manifest = read_manifest(store := open_store(url))
-        return manifest is not None and all(map(FeatureCache(store, manifest).is_done, (FROZEN, CALIBRATION)))
+        return manifest is not None and all(map(FeatureCache(store, manifest).is_done, COMMON_FILES))
 
     if follow and not started():
         say(f"Waiting for `dflash extract` to plan and calibrate {url}.")
@@ -84,7 +90,7 @@ def _open(url: Location, follow: bool) -> FeatureCache:
             time.sleep(1)
     cache = FeatureCache.open(url)
     if not follow and (unfinished := cache.unfinished()):
-        left = len(set(unfinished) - {FROZEN, CALIBRATION})
+        left = len(set(unfinished) - set(COMMON_FILES))
         raise UserError(
             f"The cache {url} is unfinished: {left:,} of its {len(cache.shards):,} shards are not filled. Run its "
             "`dflash extract` again, or add --follow to train while that runs."

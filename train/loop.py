@@ -2,7 +2,6 @@
 
 import math
 import resource
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ import torch
 
 from ..common.console import progress, say
 from ..common.devices import synchronize
-from ..common.errors import Interrupted, UserError
+from ..common.errors import UserError
 from ..common.processes import Worker, on_stop_signal
 from . import checkpoints
 from .checkpoints import Checkpoint, State
@@ -23,6 +22,7 @@ from .compiler import Compiler
 from .job import Job
 from .metrics import MetricsLog
 from .packs import Pack
+from .record import RECORD
 from .report import write_report
 from .team import Team
 from .trainer import Trainer
@@ -37,31 +37,41 @@ MEMORY_ADVICE = (
 
 
 def run(worker: Worker, job: Job, resumed: Checkpoint | None) -> None:
-    stop = threading.Event()
-    with on_stop_signal(stop.set), _ready(worker, job) as trainer:
+    team = Team(worker, job.settings.stall_timeout)
+    with on_stop_signal(team.stop.set), _ready(team, job) as trainer:
+        if not all(team.gather((Path(job.settings.out) / RECORD).exists())):
+            raise UserError(f"Some ranks cannot see {job.settings.out}. {checkpoints.SHARED_FOLDER}")
         if resumed:
             trainer.restore(resumed)
-        Loop(trainer, resumed, stop).run()
+        Loop(trainer, resumed).run()
+
+
+def owes_validation(job: Job, state: State) -> bool:
+    """A run that was stopped in the midst of validating has saved such a state."""
+    return bool(job.held_out) and state.validation is None and _is_due(job, state.step)
+
+
+def _is_due(job: Job, step: int) -> bool:
+    return step % job.settings.save_every == 0 or step in (job.schedule.decay_from, job.schedule.steps)
 
 
 def rehearse(worker: Worker, job: Job) -> tuple[float, int]:
     """Seconds a step, and the peak memory in bytes of the fullest device."""
-    with _ready(worker, job) as trainer:
-        loop, seconds = Loop(trainer, None, threading.Event()), []
+    with _ready(Team(worker, job.settings.stall_timeout), job) as trainer:
+        loop = Loop(trainer, None)
         with loop.packs(DRY_RUN_STEPS) as next_pack:
             seconds = [loop.advance(next_pack)["seconds"] for _ in range(DRY_RUN_STEPS)]
         return sum(seconds[1:]) / len(seconds[1:]), max(trainer.team.gather(_peak_memory(trainer.device)))
 
 
 @contextmanager
-def _ready(worker: Worker, job: Job) -> Iterator[Trainer]:
-    team, began = Team(worker, job.settings.stall_timeout), time.monotonic()
-    compiler = Compiler("inductor" if team.device.type == "cuda" else None)
+def _ready(team: Team, job: Job) -> Iterator[Trainer]:
+    compiler, began = Compiler("inductor" if team.device.type == "cuda" else None), time.monotonic()
     try:
         with team.joined(needs_group=job.settings.fsdp):
             trainer = Trainer(job, team, compiler)
             with compiler.warmed(trainer.warm_up):
-                if worker.rank == 0 and compiler.backend:
+                if team.worker.rank == 0 and compiler.backend:
                     say(f"Loaded and warmed up in {time.monotonic() - began:.0f} s.")
                 yield trainer
     except torch.OutOfMemoryError:
@@ -69,8 +79,8 @@ def _ready(worker: Worker, job: Job) -> Iterator[Trainer]:
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, resumed: Checkpoint | None, stop: threading.Event) -> None:
-        self.trainer, self.job, self.team, self.stop = trainer, trainer.job, trainer.team, stop
+    def __init__(self, trainer: Trainer, resumed: Checkpoint | None) -> None:
+        self.trainer, self.job, self.team = trainer, trainer.job, trainer.team
         self.out, self.leads = Path(self.job.settings.out), self.team.worker.rank == 0
         recipe = self.job.settings.defining() | {"warmup_steps": self.job.schedule.warmup}
         self.state = resumed.state if resumed else State(0, self.job.config.to_json(), self.job.target, recipe)
@@ -78,9 +88,12 @@ class Loop:
         self.noticed = -math.inf
 
     def run(self) -> None:
-        schedule, settings = self.job.schedule, self.job.settings
+        job, schedule = self.job, self.job.schedule
+        late = self._validate() if self.saved_step and owes_validation(job, self.state) else {}
         with ExitStack() as stack:
-            log = stack.enter_context(MetricsLog(self.job, self.saved_step)).write if self.leads else lambda _: None
+            log = stack.enter_context(MetricsLog(job, self.saved_step, late)).write if self.leads else lambda _: None
+            if late:
+                self._save()
             update = stack.enter_context(progress("Training", schedule.steps, "steps", self.state.step, self.leads))
             if self.saved_step is None and (self.job.init or not schedule.steps):
                 if row := self._validate():
@@ -92,8 +105,7 @@ class Loop:
                 row = {}
                 try:
                     row = self.advance(next_pack)
-                    step = self.state.step
-                    if due := step % settings.save_every == 0 or step in (schedule.decay_from, schedule.steps):
+                    if due := _is_due(job, self.state.step):
                         row |= self._validate()
                 except UserError as error:  # all ranks raise alike, and the weights are those of the last whole step
                     log(row) if row else None
@@ -107,7 +119,7 @@ class Loop:
                 if due:
                     self._save()
                 rates = f"{row['tokens_per_second']:,.0f} tokens/s, acceptance length {row['acceptance_length']:.2f}"
-                update(step, f"loss {row['loss']:.3f}, {rates}")
+                update(self.state.step, f"loss {row['loss']:.3f}, {rates}")
 
     def packs(self, steps: int) -> Any:
         """A context that yields this rank's packs from the current step on."""
@@ -117,14 +129,9 @@ class Loop:
 
     def advance(self, next_pack: Callable[[], Pack]) -> dict[str, Any]:
         """Takes one step and returns its metrics."""
-
-        def unless_stopped() -> Pack:
-            self._require_going()
-            return next_pack()
-
         trainer, settings, state, began = self.trainer, self.job.settings, self.state, time.perf_counter()
         lr = self.job.schedule.rate(state.step)
-        totals = trainer.accumulate(unless_stopped, -(-settings.batch_packs // self.team.worker.world), backward=True)
+        totals = trainer.accumulate(next_pack, -(-settings.batch_packs // self.team.worker.world), backward=True)
         gradients, norm = trainer.ranks.collect(), math.nan
         if math.isfinite(totals.loss):
             norm = trainer.update(gradients, totals.weight or 1, lr)
@@ -168,21 +175,19 @@ class Loop:
     def _save(self) -> None:
         checkpoints.save(self.out, self.state, self.trainer.tensors(), self.team)
         self.saved_step = self.state.step
-        if self.leads:
-            checkpoints.prune(self.out, self.job.settings.keep, self.job.schedule.steps)
-            write_report(self.job)
+        self.team.on_leader(self._tidy)
+
+    def _tidy(self) -> None:
+        checkpoints.prune(self.out, self.job.settings.keep, self.job.schedule.steps)
+        write_report(self.job)
 
     def _stopped(self, error: UserError) -> UserError:
         if self.state.step and self.state.step != self.saved_step:
             self._save()
         return type(error)(f"{error}\nThe run is saved at step {self.state.step:,}. The same command resumes it.")
 
-    def _require_going(self) -> None:
-        if self.stop.is_set():
-            raise Interrupted("Stopped by a signal.")
-
     def _wait_for_extraction(self) -> None:
-        self._require_going()
+        self.team.require_going()
         self.team.doing("waiting for extraction")
         if time.monotonic() - self.noticed > WAIT_NOTICE_SECONDS:
             say("Waiting for `dflash extract` to fill more shards.")

@@ -28,13 +28,14 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 class MetricsLog:
-    def __init__(self, job: Job, resumed_at: int | None) -> None:
-        """Drops the rows after the step that the run resumes at, since those steps are taken again."""
+    def __init__(self, job: Job, resumed_at: int | None, late: dict[str, Any]) -> None:
+        """Drops the rows after the step that the run resumes at, since those are taken again. `late` joins its row."""
         from torch.utils.tensorboard import SummaryWriter
 
         run, last = Path(job.settings.out), -1 if resumed_at is None else resumed_at
         self.path, self.wandb = run / METRICS, None
-        write_atomic(self.path, map(_line, takewhile(lambda row: row["step"] <= last, read_metrics(run))))
+        kept = takewhile(lambda row: row["step"] <= last, read_metrics(run))
+        write_atomic(self.path, (_line(row | late if row["step"] == last else row) for row in kept))
         with writing(run):
             self.board = SummaryWriter(run / "tensorboard", purge_step=last + 1)
         if job.settings.wandb:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..common.errors import UserError
+from ..common.files import local_path
 from ..common.settings import DATA_HELP, DEVICES_HELP, DataSettings, Location, Settings, option
 
 DRAFT_LAYERS, BLOCK_SIZE, EPOCHS = 5, 16, 3
@@ -67,6 +68,7 @@ class TrainSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "out", local_path(self.out, "--out"))
         if self.epochs is not None and self.steps is not None:
             raise UserError("Give --epochs or --steps, not both.")
         if self.sliding_layers and not self.sliding_window:

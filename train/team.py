@@ -1,10 +1,12 @@
 """The ranks of a run: their process group, and a watchdog that turns a hang into a message."""
 
+import itertools
 import json
+import math
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..common.errors import UserError
+from ..common.errors import Interrupted, UserError
 from ..common.processes import FOREVER, Worker, abort, launched, meeting_point
 
 FIRST_COLLECTIVE, WAITING = "the first collective", "waiting for the other ranks"
@@ -25,8 +27,14 @@ NETWORK_ADVICE = (
 
 class Team:
     def __init__(self, worker: Worker, patience: float) -> None:
-        self.worker, self.patience, self.device = worker, patience, torch.device(worker.devices[0])
-        self.activity, self.beats, self.left = "starting", 0, threading.Event()
+        self.worker, self.device = worker, torch.device(worker.devices[0])
+        self.patience, self.period = patience, min(patience / 5, 2)
+        self.activity, self.beats, self.published = "starting", 0, dict[int, list]()
+        self.stop, self.left = threading.Event(), threading.Event()
+
+    def require_going(self) -> None:
+        if self.stop.is_set():
+            raise Interrupted("Stopped by a signal.")
 
     def doing(self, activity: str) -> None:
         """Tells the watchdog that this rank has moved on."""
@@ -45,9 +53,22 @@ class Team:
             dist.all_gather_object(values, value)
         return values
 
+    def on_leader(self, action: Callable[[], None]) -> None:
+        """Rank 0 acts while the others wait, since a rank that left early would get it killed. All raise its error."""
+        failure = None
+        if self.worker.rank == 0:
+            try:
+                action()
+            except UserError as error:
+                failure = error
+        if failure := self.gather(failure)[0]:
+            raise failure
+
     @contextmanager
     def joined(self, needs_group: bool) -> Iterator[None]:
-        threading.Thread(target=self._watch, args=[meeting_point("watch") if launched() else None], daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+        if launched():
+            threading.Thread(target=self._exchange, args=[meeting_point("watch")], daemon=True).start()
         try:
             if self.worker.world > 1 or needs_group:
                 self._connect()
@@ -76,24 +97,33 @@ class Team:
             raise UserError(f"The start-up check failed: {str(error).splitlines()[0]}\n{NETWORK_ADVICE}") from error
         self.doing("starting")
 
-    def _watch(self, store: Any) -> None:
-        """Publishes this rank's state and reads the others'. Ends the process once nobody has moved for too long."""
-        states, moved, ticks = dict[int, list](), time.monotonic(), 0
-        heard = dict.fromkeys(range(self.worker.world), moved)
-        while not self.left.wait(min(self.patience / 5, 2)):
-            now, ticks = time.monotonic(), ticks + 1
+    def _exchange(self, store: Any) -> None:
+        """Publishes this rank's state and reads the others'. It blocks if the first machine freezes."""
+        for tick in itertools.count():
             try:
-                latest = self._exchange(store, [self.beats, self.activity, ticks])
+                store.set(str(self.worker.rank), json.dumps([self.beats, self.activity, tick]))
+                ranks = [rank for rank in range(self.worker.world) if store.check([str(rank)])]
+                self.published = {rank: json.loads(store.get(str(rank))) for rank in ranks}
             except RuntimeError:
                 if not self.left.wait(5):
                     abort(UserError("Lost the connection to the first machine. Run the same command to resume."))
+            if self.left.wait(self.period):
                 return
+
+    def _watch(self) -> None:
+        """Ends the process once no rank has moved for too long."""
+        states, moved = dict[int, list](), time.monotonic()
+        heard, now = dict.fromkeys(range(self.worker.world), -math.inf), moved
+        while not self.left.wait(self.period):
+            earlier, now = now, time.monotonic()
+            latest = self.published | {self.worker.rank: [self.beats, self.activity, now]}
             for rank, state in latest.items():
                 before = states.get(rank, [None] * 3)
                 moved, heard[rank] = now if state[0] != before[0] else moved, now if state != before else heard[rank]
-            states = latest
-            connecting = self.activity == FIRST_COLLECTIVE
+            states, connecting = latest, self.activity == FIRST_COLLECTIVE
             limit = min(self.patience, FIRST_COLLECTIVE_SECONDS) if connecting else self.patience
+            if now - earlier > limit / 2:  # the whole job was suspended, this thread included
+                moved = now
             if now - moved > limit:
                 lines = [
                     f"  rank {rank}: {states[rank][1] if now - heard[rank] < limit / 2 else 'not responding'}"
@@ -101,9 +131,3 @@ class Team:
                 ]
                 advice = NETWORK_ADVICE if connecting else "Run the same command to resume, or raise --stall-timeout."
                 abort(UserError("\n".join([f"The run has stalled for {limit:.0f} s:", *lines, advice])))
-
-    def _exchange(self, store: Any, state: list[Any]) -> dict[int, list[Any]]:
-        if store is None:
-            return {0: state}
-        store.set(str(self.worker.rank), json.dumps(state))
-        return {rank: json.loads(store.get(str(rank))) for rank in range(self.worker.world) if store.check([str(rank)])}

@@ -39,7 +39,7 @@ class Totals:
     tokens: float
     live_slots: float
     reached: list[float]  # live blocks with at least n tokens right, from n = 0
-    data_wait: float  # seconds, on this rank
+    data_wait: float  # seconds, on the rank that waited longest
 
     @property
     def mean_loss(self) -> float:
@@ -111,6 +111,7 @@ class Trainer:
             self.team.doing("reading data")
             began = time.perf_counter()
             try:
+                self.team.require_going()
                 pack = self.reader.blank() if failure else next_pack()
             except UserError as error:
                 failure, pack = error, self.reader.blank()
@@ -123,11 +124,13 @@ class Trainer:
             sums[:3] += torch.stack([outcome.loss, outcome.weight, following.clamp_max(len(slots) - 1).sum()])
             sums[3:] += ((outcome.runs[:, None] >= slots) & (following[:, None] > 0)).sum(0)
             tokens += pack.real_tokens
-        own = torch.tensor([tokens, failure is not None]).to(sums, non_blocking=True)
-        tokens_of_all, failures, loss, weight, live_slots, *reached = self.team.sum(torch.cat([own, sums]))
+        waits = [waited * (rank == self.team.worker.rank) for rank in range(self.team.worker.world)]
+        own = torch.tensor([*waits, tokens, failure is not None], dtype=sums.dtype).to(sums, non_blocking=True)
+        summed = self.team.sum(torch.cat([own, sums]))
+        tokens_of_all, failures, loss, weight, live_slots, *reached = summed[len(waits) :]
         if failures:
             raise next(error for error in self.team.gather(failure) if error)
-        return Totals(loss, weight, tokens_of_all, live_slots, reached, waited)
+        return Totals(loss, weight, tokens_of_all, live_slots, reached, max(summed[: len(waits)]))
 
     def update(self, gradients: dict[str, Tensor], weight: float, lr: float) -> float:
         """Applies the gradients of a loss summed over `weight`, unless their norm, which it returns, is not finite."""

@@ -1,28 +1,28 @@
 """`dflash train`: claim the run's folder, have one worker per device train, and export."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..common.console import say
 from ..common.devices import device_groups
-from ..common.errors import UserError, refuse_changes
-from ..common.files import locked, write_atomic
-from ..common.processes import from_leader, is_leader, run_workers
+from ..common.errors import UserError
+from ..common.files import locked
+from ..common.processes import from_leader, is_leader, run_workers, world_size
 from . import loop
-from .checkpoints import FORMAT_VERSION, Checkpoint, list_checkpoints, resume_point
+from .checkpoints import Checkpoint, resume_point
 from .drafter import empty_drafter
 from .exporting import Exported, export
 from .fp8 import require_fp8
 from .job import Job, resolve
 from .optimizer import is_matrix
+from .record import RECORD, continuing, write_record
 from .report import write_report
 from .settings import TrainSettings
 
-RECORD, LOCK = "run.json", ".lock"
+LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ def train(settings: TrainSettings) -> Trained:
     if settings.wandb and not find_spec("wandb"):
         raise UserError("--wandb needs the wandb package: install dflash-pipeline[wandb].")
     if settings.dry_run:
-        return _dry_run(from_leader("job", lambda: resolve(settings)), groups)
+        return _dry_run(from_leader(lambda: resolve(settings)), groups)
     with ExitStack() as held:
 
         def claim() -> tuple[Job, Checkpoint | None]:
             job = resolve(settings)
             held.enter_context(_exclusive(out))
-            return _begin(job)
+            return _begin(continuing(job), world_size(groups))
 
-        job, resumed = from_leader("job", claim)
-        if not resumed or resumed.state.step < job.schedule.steps:
+        job, resumed = from_leader(claim)
+        if not _is_finished(job, resumed):
             run_workers(loop.run, groups, job, resumed, graceful=True)
         if not is_leader():
             return Trained(job.schedule.steps)
@@ -76,34 +76,22 @@ def _exclusive(out: Path) -> Iterator[None]:
         yield
 
 
-def _begin(job: Job) -> tuple[Job, Checkpoint | None]:
-    """Checks the job against the run so far, and finds the checkpoint to go on from."""
-    out, steps = Path(job.settings.out), job.schedule.steps
-    if list_checkpoints(out):  # before the first one there is nothing to lose, so anything may change
-        try:
-            record = json.loads((out / RECORD).read_bytes())
-            recorded = record["identity"] | {"warmup_steps": record["warmup_steps"], "steps": record["steps"]}
-        except (ValueError, KeyError, TypeError):
-            raise UserError(
-                f"{out / RECORD} is damaged. `dflash export` still works; continue from that with --init."
-            ) from None
-        warmup = job.settings.warmup_steps or recorded["warmup_steps"]
-        current = job.identity | {"warmup_steps": warmup, "steps": min(steps, recorded["steps"])}
-        refuse_changes(f"The run {out}", recorded, current, "Restore them to resume, or choose a new --out.")
-        job = replace(job, schedule=replace(job.schedule, warmup=warmup))
-    resumed = resume_point(out, steps)
-    if resumed and resumed.state.step == steps:
+def _begin(job: Job, world: int) -> tuple[Job, Checkpoint | None]:
+    """Finds the checkpoint to go on from."""
+    steps = job.schedule.steps
+    resumed = resume_point(Path(job.settings.out), steps)
+    if _is_finished(job, resumed):
         say("The run is finished already.")
         return job, resumed
-    record = {"version": FORMAT_VERSION, "identity": job.identity, "warmup_steps": job.schedule.warmup, "steps": steps}
-    write_atomic(out / RECORD, [json.dumps(record, indent=1).encode()])
-    options = {name: value for name, value in asdict(job.settings).items() if value is not None}
-    lines = [f"{name.replace('_', '-')} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in options.items()]
-    write_atomic(out / "config.toml", ["".join(["[train]\n", *lines]).encode(errors="replace")])
+    write_record(job)
     start = f"Resuming at step {resumed.state.step:,} of" if resumed else "Training for"
-    epochs = steps * job.settings.batch_packs / len(job.packs)
-    say(f"{start} {steps:,} steps: {epochs:.2f} epochs of {len(job.packs):,} packs.")
+    epochs, devices = steps * job.settings.batch_packs / len(job.packs), f"{world} device{'s' * (world > 1)}"
+    say(f"{start} {steps:,} steps on {devices}: {epochs:.2f} epochs of {len(job.packs):,} packs.")
     return job, resumed
+
+
+def _is_finished(job: Job, resumed: Checkpoint | None) -> bool:
+    return bool(resumed and resumed.state.step == job.schedule.steps and not loop.owes_validation(job, resumed.state))
 
 
 def _dry_run(job: Job, groups: list[list[str]]) -> Trained:

@@ -84,7 +84,9 @@ def test_mismatches_are_refused(tmp_path, caches, cache, run, target, data):
         limit=9,
         layers_from=run / "drafter",
     )
+    extract_to(tmp_path / "unvalidated", target, data, limit=9, val_fraction=0)
     cases = {
+        "hold out no samples": (tmp_path / "unvalidated", {}),
         "--layers-from": (tmp_path / "taps", {}),
         "--retarget": (tmp_path / "tuned", {}),
         "num_hidden_layers 6, not 7": (tmp_path / "deeper", {}),

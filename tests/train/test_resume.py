@@ -1,15 +1,20 @@
 """Nothing that happens to a run loses it or changes it."""
 
+import errno
 import itertools
 import resource
 import shutil
 import signal
+import time
 
+import psutil
 import pytest
 import torch
 
 from dflash_pipeline.api import UserError, export
+from dflash_pipeline.train import checkpoints
 from dflash_pipeline.train.checkpoints import list_checkpoints
+from dflash_pipeline.train.loop import Loop
 from dflash_pipeline.train.step import PackStep
 from support import (
     assert_same_weights,
@@ -162,6 +167,47 @@ def test_a_lengthened_run_equals_one_that_was_long_from_the_start(tmp_path, cach
     train_to(tmp_path, cache, **SAME)
     assert_same_weights(tmp_path, run)
     assert [row["step"] for row in read_rows(tmp_path / "metrics.jsonl")] == list(range(1, 21))
+
+
+def test_a_run_keeps_its_length_unless_asked_and_may_be_shortened_before_the_new_decay(tmp_path, cache, run):
+    finish(start(*train_command(tmp_path, cache, steps=39), script=SIGNAL_AFTER_STEP.format(7, 15)), 130)
+    assert_finishes_like(tmp_path, cache, run)
+    assert train_to(tmp_path, cache).steps == 20
+
+
+def test_a_run_stopped_in_its_last_validation_validates_when_resumed(tmp_path, cache, run, monkeypatch):
+    validate = Loop._validate
+
+    def stopped_at_the_end(loop):
+        if loop.state.step == 20:
+            loop.team.stop.set()
+        return validate(loop)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="saved at step 20"):
+        patch.setattr(Loop, "_validate", stopped_at_the_end)
+        train_to(tmp_path, cache, **SAME)
+    assert_finishes_like(tmp_path, cache, run)
+    assert len({read_rows(folder / "metrics.jsonl")[-1]["val_loss"] for folder in (tmp_path, run)}) == 1
+
+
+def test_a_passing_read_error_condemns_no_checkpoint(tmp_path, cache, run, monkeypatch):
+    def stale(_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    copy = shutil.copytree(run, tmp_path / "copy")
+    monkeypatch.setattr(checkpoints, "stream", stale)
+    with pytest.raises(UserError, match=r"Cannot read .* Stale file handle"):
+        train_to(copy, cache, **SAME)
+    assert saved_steps(copy) == saved_steps(run)
+
+
+def test_a_suspended_job_has_not_stalled(tmp_path, cache):
+    script = "import time" + SIGNAL_AFTER_STEP.format(3, int(signal.SIGSTOP)).replace("))\n", "), time.sleep(1))\n")
+    process = start(*train_command(tmp_path, cache, steps=4, stall_timeout=10), script=script)
+    wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED, process)
+    time.sleep(11)
+    process.send_signal(signal.SIGCONT)
+    finish(process)
 
 
 def test_non_finite_steps_are_skipped_and_a_run_of_them_stops_the_job(tmp_path, cache, monkeypatch):

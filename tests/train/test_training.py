@@ -15,6 +15,7 @@ from dflash_pipeline.api import UserError, export
 from dflash_pipeline.train.checkpoints import list_checkpoints
 from dflash_pipeline.train.trainer import Trainer
 from support import (
+    TINY_RUN,
     assert_same_weights,
     chats,
     dflash,
@@ -25,6 +26,7 @@ from support import (
     read_rows,
     relative_error,
     start,
+    steps_logged,
     train_command,
     train_to,
     two_nodes,
@@ -76,6 +78,18 @@ def test_two_machines_train_the_same_drafter(tmp_path, cache, run):
     outputs = two_nodes(*train_command(tmp_path, cache, steps=20, save_every=5))
     assert ["vllm serve" in output for output in outputs] == [True, False]
     assert_same_weights(tmp_path, run, 1e-3)
+
+
+def test_under_torchrun_a_program_can_share_large_values_and_train_twice(tmp_path, cache):
+    (tmp_path / "twice.py").write_text(f"""
+from dflash_pipeline.api import TrainSettings, train
+from dflash_pipeline.common.processes import from_leader
+assert from_leader(lambda: bytes(range(250)) * 50_000) == bytes(range(250)) * 50_000
+for steps in (1, 2):
+    assert train(TrainSettings(cache="{cache}", out=f"{tmp_path}/{{steps}}", steps=steps, **{TINY_RUN})).steps == steps
+""")
+    two_nodes(program=tmp_path / "twice.py")
+    assert [steps_logged(tmp_path / name) for name in "12"] == [1, 2]
 
 
 def test_a_run_writes_what_people_watch(run):

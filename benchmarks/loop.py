@@ -4,7 +4,6 @@ Checkpoints and validation, which come every --save-every steps, are left out.
 """
 
 import statistics
-import threading
 from pathlib import Path
 
 import click
@@ -36,7 +35,7 @@ def main(cache: Path, precision: str, steps: int) -> None:
         if not steps:
             return
         evict(cache.glob("features/c/*/0"))
-        loop = Loop(trainer, None, threading.Event())
+        loop = Loop(trainer, None)
         with loop.packs(steps) as next_pack:
             rows = [loop.advance(next_pack) for _ in range(steps)][1:]
     names = ("seconds", "tokens_per_second", "data_wait", "padding", "dead_slots", "gpu_memory")

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..common.console import say
 from ..common.devices import parse_devices
+from ..common.files import local_path
 from ..common.settings import Location
 from ..extract.extraction import extract
 from ..extract.settings import ExtractSettings
@@ -19,7 +20,8 @@ DATA = Path(__file__).with_name("demo.jsonl")  # the target's greedy answers; be
 
 def demo(out: Location = DEMO_FOLDER, *, devices: str | None = None) -> Evaluation:
     """Trains a small drafter in `out`, and measures it on prompts that it has not seen."""
-    cache, run, device = Path(out) / "cache", Path(out) / "run", parse_devices(devices)[0]
+    folder = Path(local_path(out, "--out"))
+    cache, run, device = folder / "cache", folder / "run", parse_devices(devices)[0]
     say(f"1/3: extracting the hidden states of {TARGET} into {cache}")
     small: dict[str, Any] = {"max_length": 256, "shard_tokens": 2048, "val_fraction": 0.04, "compile": False}
     extract(ExtractSettings(target=TARGET, data=[DATA], cache=cache, devices=device, **small))

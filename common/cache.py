@@ -18,7 +18,7 @@ from .codec import Codec
 from .console import progress
 from .errors import UserError
 from .files import checksum, json_checksum
-from .manifest import CALIBRATION, FROZEN, LENGTH, ROW, TRAINING, Manifest, record_key
+from .manifest import CALIBRATION, COMMON_FILES, LENGTH, ROW, TRAINING, Manifest, record_key
 from .rows import row_tokens, token_words
 from .settings import Location
 from .shard import Shard, wrong_size
@@ -193,7 +193,7 @@ class FeatureCache:
     def unfinished(self) -> list[str]:
         """The files that the workers have yet to record."""
         records = self.store.sizes(layout.DONE)
-        keys = [FROZEN, CALIBRATION, *(shard.key for shard in self.shards)]
+        keys = [*COMMON_FILES, *(shard.key for shard in self.shards)]
         return [key for key in keys if record_key(key) not in records]
 
     def plan_faults(self, deep: bool) -> dict[str, str]:
@@ -203,7 +203,7 @@ class FeatureCache:
     def faults(self, deep: bool) -> dict[str, str]:
         """What is wrong with each filled file. Sizes are always checked; `deep` reads every byte."""
         sizes, unfinished = {shard.key: shard.size for shard in self.shards}, set(self.unfinished())
-        return self._faults([key for key in (FROZEN, CALIBRATION, *sizes) if key not in unfinished], sizes, deep)
+        return self._faults([key for key in (*COMMON_FILES, *sizes) if key not in unfinished], sizes, deep)
 
     def _faults(self, keys: Iterable[str], known_sizes: dict[str, int], deep: bool) -> dict[str, str]:
         keys, faults = list(keys), {}

@@ -16,11 +16,12 @@ import pyarrow as pa
 from .errors import RowError, UserError
 from .files import checksum, stream
 from .hub import is_hub_name
+from .manifest import LOCK
 from .settings import Location
 
 MAX_ROW_CHARS = 64 << 20
 PIECE_CHARS = 1 << 20
-TITLE_ROWS = 20  # how far down a CSV's header may be
+TITLE_ROWS, HEADER_CHARS = 20, 1 << 16  # how far down and how long a CSV's header may be
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 SIDE_FILES = ("dataset_info.json", "dataset_infos.json", ".state.json", ".rejected.jsonl")
@@ -28,7 +29,7 @@ TOO_LONG = f"the row is over {MAX_ROW_CHARS >> 20} MB"
 JSON_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+(?P<closed>")?|[{}\[\]]|[^\s,"{}\[\]]+')
 
 Content = str | dict[str, Any] | RowError  # JSON text, a parsed row, or why there is none
-IsHeader = Callable[[list[str]], bool]
+HeaderScore = Callable[[list[str]], int]  # how many known columns some cells name, or 0 if they are no header
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Source:
         path = Path(self.name.lower())
         return (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
 
-    def rows(self, is_header: IsHeader) -> Iterator[tuple[int, Content]]:
+    def rows(self, score: HeaderScore) -> Iterator[tuple[int, Content]]:
         """Each row with its line, counted from 1. Tables without lines count their rows."""
         try:
             if self.on_hub:
@@ -50,7 +51,7 @@ class Source:
                 yield from enumerate((_without_nulls(row) for batch in self._batches() for row in batch.to_pylist()), 1)
             else:
                 with self._text() as text:
-                    yield from _csv_rows(text, is_header) if self.suffix in (".csv", ".tsv") else _json_rows(text)
+                    yield from _csv_rows(text, score) if self.suffix in (".csv", ".tsv") else _json_rows(text)
         except (OSError, UnicodeError, pa.ArrowException, RowError) as error:
             raise UserError(f"Cannot read {self.name}: {error}") from error
 
@@ -105,7 +106,7 @@ def _expand(name: str) -> list[Source]:
     found = []
     for match in sorted(glob.glob(pattern, recursive=True)):
         if Path(match).is_file():
-            if Source(match).suffix in SUFFIXES and not match.endswith(SIDE_FILES):
+            if Source(match).suffix in SUFFIXES and not _is_output(Path(match)):
                 found.append(Source(match))
         elif not path.is_dir() and "**" not in pattern:
             found += _expand(match)
@@ -114,6 +115,11 @@ def _expand(name: str) -> list[Source]:
     if is_hub_name(name.split(":")[0]) and Source(name).suffix not in SUFFIXES and not path.parent.exists():
         return [Source(name, on_hub=True)]
     raise UserError(f"Found no data at {name}. Give a file ({', '.join(SUFFIXES)}), a folder, a glob or a Hub name.")
+
+
+def _is_output(file: Path) -> bool:
+    """Whether a file found by searching belongs to a cache, or merely describes data."""
+    return file.name.endswith(SIDE_FILES) or any((folder / LOCK).exists() for folder in file.parents)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -152,10 +158,13 @@ def _json_rows(text: TextIO) -> Iterator[tuple[int, Content]]:
 def _json_values(pieces: Iterator[str]) -> Iterator[tuple[int, Content]]:
     """Cuts JSON into rows by matching brackets, so that neither a bad row nor a huge file is ever parsed whole."""
     number, began, size, carried, in_array = 1, 1, 0, "", False
+    indent, opened = "", 0  # the current row's, and the last line that opened an object at that indent
     awaited = bytearray()  # the closing brackets that the current row still needs
     row: list[str] = []
     for piece in pieces:
         text, start, carried = carried + piece, len(carried), ""
+        indent = indent if awaited else piece[: len(piece) - len(piece.lstrip())]
+        opened = number if piece.startswith(indent + "{") else opened
         for token in JSON_TOKEN.finditer(text):
             first = text[token.start()]
             if not awaited and first == ("]" if in_array else "["):
@@ -179,26 +188,30 @@ def _json_values(pieces: Iterator[str]) -> Iterator[tuple[int, Content]]:
         if awaited and (size := size + len(text) - start) <= MAX_ROW_CHARS:
             row.append(text[start:])
         number += text.endswith("\n")
+    if awaited and opened > began:  # not a torn last row: it has swallowed others
+        raise RowError(f"the brackets or quotes of the row at line {began} do not match")
     if awaited:
         yield began, RowError("the file ends inside this row")
 
 
-def _csv_rows(text: TextIO, is_header: IsHeader) -> Iterator[tuple[int, Content]]:
-    """The header is the first line with known columns under some delimiter, so titles above it are passed over."""
+def _csv_rows(text: TextIO, score: HeaderScore) -> Iterator[tuple[int, Content]]:
+    """The header is the line with the most known columns under some delimiter, so titles above it are passed over."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")
-    for above, line in enumerate(islice(lines, TITLE_ROWS), 1):  # noqa: B007
-        tries = ((mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for mark in ",;\t|")
-        if found := max((tried for tried in tries if is_header(tried[1])), key=lambda t: len(t[1]), default=None):
-            break
-    else:
+    top = list(islice(lines, TITLE_ROWS))
+    tries = [
+        (above, mark, next(csv.reader([line[:HEADER_CHARS]], delimiter=mark, skipinitialspace=True), []))
+        for above, line in enumerate(top, 1)
+        for mark in ",;\t|"
+    ]
+    above, delimiter, header = max(tries, key=lambda t: (score(t[2]), -t[0], len(t[2])), default=(0, "", []))
+    if not score(header):
         raise RowError("it has no header with known columns, such as prompt and completion. Name yours with --column.")
-    delimiter, header = found
     names = [name.strip().lower() for name in header if name.strip()]
     if len(set(names)) < len(names):
         raise RowError(f"its header on line {above} names a column twice")
-    padded = f"{delimiter} " in line  # only then is a space after the delimiter not part of the text
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    padded = f"{delimiter} " in top[above - 1]  # only then is a space after the delimiter not part of the text
+    reader = csv.reader(chain(top[above:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     while True:
         number = above + reader.line_num + 1
         try:
@@ -206,7 +219,10 @@ def _csv_rows(text: TextIO, is_header: IsHeader) -> Iterator[tuple[int, Content]
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, RowError(f"invalid CSV ({error})")
+            spanned = range(number, above + reader.line_num + 1)
+            if len(spanned) > 1 and "end of data" not in str(error):  # there is no telling where the next row starts
+                raise RowError(f"the quotes between lines {number} and {spanned[-1]} do not match") from None
+            yield from ((line, RowError(f"invalid CSV (in the row from line {number}: {error})")) for line in spanned)
             continue
         if not any(cell.strip() for cell in cells) or cells == header:
             continue

@@ -19,7 +19,11 @@ PROMPT_COLUMNS = ("instruction", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("completion", "response", "output", "answer")
 FORM_COLUMNS = (*MESSAGE_COLUMNS, *PROMPT_COLUMNS, "turns", "text", "input_ids")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thinking_content")
-KNOWN_COLUMNS = (*FORM_COLUMNS, *ANSWER_COLUMNS, *REASONING_KEYS, "system", "history", "tools", "loss_mask", "labels")
+SYSTEM_COLUMNS = ("system", "system_prompt")
+EXTRA_COLUMNS = (*REASONING_KEYS, *SYSTEM_COLUMNS, "context", "history", "tools", "loss_mask", "labels")
+KNOWN_COLUMNS = (*FORM_COLUMNS, *ANSWER_COLUMNS, *EXTRA_COLUMNS)
+# Under a reasoning key, some data sets say whether or how hard the model thought, and not what.
+SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "0", "1", "low", "medium", "high")
 TEXT_PARTS = ("text", "input_text", "output_text")
 THINK, END_THINK = "<think>", "</think>"
 
@@ -76,8 +80,7 @@ def _parse_row(value: Any, renames: dict[str, str]) -> Conversation | Rendered |
     value = {"messages": value} if isinstance(value, list) else value
     if not isinstance(value, dict):
         raise RowError("the row is not a JSON object")
-    named = sorted(value.items(), key=lambda item: item[0].strip().lower() in renames)  # a renamed column wins
-    row = {column_name(key, renames): item for key, item in named if item is not None}
+    row = _named(value, renames)
     if column := next((name for name in MESSAGE_COLUMNS if name in row), None):
         messages = _messages(_list(row[column], column))
     elif "input_ids" in row:
@@ -93,9 +96,23 @@ def _parse_row(value: Any, renames: dict[str, str]) -> Conversation | Rendered |
         raise RowError(f"no known columns among {', '.join(list(value)[:8])}; name yours with --column")
     if not messages:
         raise RowError("the conversation is empty")
-    if row.get("system") and messages[0].role != "system":
-        messages.insert(0, Message("system", _text(row["system"])))
+    if (system := _first(row, SYSTEM_COLUMNS)) and messages[0].role != "system":
+        messages.insert(0, Message("system", _text(system)))
     return Conversation(tuple(messages), [_tool(tool) for tool in _list(row.get("tools") or [], "tools")] or None)
+
+
+def _named(value: dict[str, Any], renames: dict[str, str]) -> dict[str, Any]:
+    """The row under known names. A column that the user named displaces those that would compete with it."""
+    row = {key.strip().lower(): item for key, item in value.items()}
+    chosen = {known: row.pop(theirs) for theirs, known in renames.items() if theirs in row}
+    for name in chosen:
+        rivals = [name, *next((g for g in (ANSWER_COLUMNS, REASONING_KEYS, SYSTEM_COLUMNS) if name in g), ())]
+        if name in (*FORM_COLUMNS, *ANSWER_COLUMNS):
+            rivals += [*MESSAGE_COLUMNS, "turns", "text", "input_ids"]
+        if name in FORM_COLUMNS and name != "input":  # which may be the prompt's second half
+            rivals += [rival for rival in PROMPT_COLUMNS if rival != "input" or name not in PROMPT_COLUMNS]
+        row = {key: item for key, item in row.items() if key not in rivals}
+    return {key: item for key, item in (row | chosen).items() if item is not None}
 
 
 def _from_columns(row: dict[str, Any]) -> list[Message]:
@@ -107,16 +124,19 @@ def _from_columns(row: dict[str, Any]) -> list[Message]:
     prompt, answer = _first(row, PROMPT_COLUMNS), _first(row, ANSWER_COLUMNS)
     if prompt is None:
         raise RowError("the prompt is empty")
-    if row.get("instruction") and row.get("input"):
-        prompt = f"{_text(prompt)}\n{_text(row['input'])}"
+    for name in ("input", "context"):
+        more = _first(row, [name])
+        if isinstance(prompt, str) and not _is_messages(prompt) and isinstance(more, str | int | float):
+            repeated = not row.get("instruction") and _text(more) in prompt
+            prompt = prompt if repeated else f"{prompt}\n{_text(more)}"
     earlier = [*_messages(history), *_turns(prompt, {"role": "user"})]
-    reasoning = {"reasoning": _first(row, REASONING_KEYS)}
+    reasoning = {key: row.get(key) for key in REASONING_KEYS}
     return earlier if answer is None else earlier + _turns(answer, {"role": "assistant", **reasoning})
 
 
 def _turns(value: Any, defaults: dict[str, Any]) -> list[Message]:
     """A column that holds either one message's content or a list of messages."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"', value):
+    if isinstance(value, str) and _is_messages(value):
         try:
             value = json.loads(value)
         except ValueError:  # text that merely starts like a list of messages
@@ -125,6 +145,10 @@ def _turns(value: Any, defaults: dict[str, Any]) -> list[Message]:
     if all(isinstance(item, dict) and {"role", "from"} & {key.lower() for key in item} for item in items):
         return _messages(items)
     return [parse_message(defaults | {"content": value})]
+
+
+def _is_messages(text: str) -> bool:
+    return bool(re.match(r'\s*\[\s*\{\s*"(role|from|content|value)"', text))
 
 
 def _messages(items: list[Any]) -> list[Message]:
@@ -149,10 +173,11 @@ def parse_message(item: Any) -> Message:
             content = json.dumps(content, ensure_ascii=False)
         return Message(role, _text(content), tool_call_id=entry.get("tool_call_id"), name=entry.get("name"))
     weights = [entry[key] for key in ("loss", "loss_mask", "weight") if key in entry]
+    thoughts = [key for key in REASONING_KEYS if str(entry.get(key)).strip().lower() not in SWITCH_WORDS]
     message = Message(
         role,
         _text("" if content is None else content),
-        _text(_first(entry, REASONING_KEYS) or "").strip("\n"),
+        _text(_first(entry, thoughts) or "").strip("\n"),
         tuple(_tool_call(call) for call in _list(calls or [], "tool_calls")),
         supervised=all(str(weight).strip().lower() not in ("false", "0", "0.0") for weight in weights),
         cut_off=entry.get("finish_reason") == "length",
@@ -167,7 +192,7 @@ def _separate_reasoning(message: Message) -> Message:
     if not opened and (not closed or THINK in thought or message.reasoning):
         return message
     thought = thought.lstrip().removeprefix(THINK) if opened else thought
-    reasoning = message.reasoning or (thought.strip("\n") if thought.strip() else "")
+    reasoning = thought.strip("\n") if thought.strip() else message.reasoning
     return replace(message, reasoning=reasoning, content=rest.lstrip("\n"), cut_off=message.cut_off or not closed)
 
 

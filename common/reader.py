@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -35,19 +36,31 @@ class Reader:
             if known not in KNOWN_COLUMNS or not theirs:
                 raise UserError(f"--column takes KNOWN=YOURS, not {pair!r}. Known names: {', '.join(KNOWN_COLUMNS)}.")
             self.renames[theirs] = known
+        self._require_columns()
         self.rejected: list[tuple[str, int, str]] = []  # file, line, reason
 
     def fingerprint(self) -> str:
         return checksum(source.fingerprint().encode() for source in self.sources)
 
-    def rows(self) -> Iterator[Row]:
-        def is_header(cells: list[str]) -> bool:
-            return any(column_name(cell, self.renames) in FORM_COLUMNS for cell in cells)
+    def _require_columns(self) -> None:
+        """Reads until each --column has turned up, so that a misspelt one is not passed over for another."""
+        unseen, rows = set(self.renames), self._all_rows()
+        while unseen and (row := next(rows, None)):
+            with suppress(ValueError, RecursionError):
+                value = json.loads(row[2]) if isinstance(row[2], str) else row[2]
+                unseen -= {key.strip().lower() for key in value} if isinstance(value, dict) else set()
+        if unseen:
+            raise UserError(f"--column names {', '.join(sorted(unseen))}, which no row of the data has.")
 
-        found = (
-            (n, line, content) for n, source in enumerate(self.sources) for line, content in source.rows(is_header)
-        )
-        skip, limit = self.settings.skip, self.settings.limit
+    def _all_rows(self) -> Iterator[tuple[int, int, Content]]:
+        def score(cells: list[str]) -> int:
+            names = {column_name(cell, self.renames) for cell in cells}
+            return len(names.intersection(KNOWN_COLUMNS)) if names.intersection(FORM_COLUMNS) else 0
+
+        return ((n, line, content) for n, source in enumerate(self.sources) for line, content in source.rows(score))
+
+    def rows(self) -> Iterator[Row]:
+        found, skip, limit = self._all_rows(), self.settings.skip, self.settings.limit
         return (Row(number, *row) for number, row in enumerate(islice(found, skip, limit and skip + limit), skip))
 
     def parse(self, row: Row) -> Conversation | Tokenized:

@@ -81,7 +81,10 @@ class BucketStore:
 
     @contextmanager
     def lock(self, key: str, busy: str) -> Iterator[None]:
-        """A lease: its holder keeps rewriting the object, so one that stays unchanged was left by a dead process."""
+        """A lease: its holder keeps rewriting the object, so one that stays unchanged was left by a dead process.
+
+        Releasing empties it. Like a folder's lock file it stays, and marks the place as a cache.
+        """
 
         def claim(mode: Any) -> None:
             self.client.put(key, uuid.uuid4().bytes, mode=mode)
@@ -95,10 +98,10 @@ class BucketStore:
             try:
                 claim("create")
             except (AlreadyExistsError, PreconditionError):
-                seen = self.client.head(key)["e_tag"]
-                time.sleep(LEASE_SECONDS)
+                seen = self.client.head(key)
+                time.sleep(LEASE_SECONDS if seen["size"] else 0)
                 try:
-                    claim({"e_tag": seen})
+                    claim({"e_tag": seen["e_tag"]})
                 except (PreconditionError, FileNotFoundError):
                     raise UserError(busy) from None
         released = threading.Event()
@@ -109,4 +112,4 @@ class BucketStore:
         finally:
             released.set()
             renewer.join()
-            self.delete(key)
+            self.write(key, [])

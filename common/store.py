@@ -64,7 +64,8 @@ class FolderStore:
         files.write_atomic(self.root / key, parts)
 
     def exists(self, key: str) -> bool:
-        return (self.root / key).is_file()
+        with files.reading(self.root / key):
+            return (self.root / key).is_file()
 
     def delete(self, key: str) -> None:
         with files.writing(self.root / key):
@@ -99,4 +100,5 @@ def open_store(location: Location) -> Store:
 
 
 def read(store: Store, key: str) -> bytes:
-    return b"".join(store.stream(key))
+    with files.reading(f"{store.url}/{key}"):
+        return b"".join(store.stream(key))

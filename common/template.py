@@ -117,6 +117,9 @@ class ChatTemplate:
         ended = self.end_text in content
         content = content.rpartition(self.end_text)[0] if ended else content
         last = parse_message({"role": role, "content": content, "finish_reason": None if ended else "length"})
+        answers = [m for m in (*messages, last) if m.role == "assistant"]
+        if self.end_token is not None and any(self.end_text in m.reasoning + m.content for m in answers):
+            raise RowError("an answer in the text column is followed by a turn that is not the user's; give messages")
         return Conversation((*messages, last) if last.content or last.reasoning else tuple(messages))
 
 

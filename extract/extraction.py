@@ -1,6 +1,5 @@
 """`dflash extract`: plan the cache, then have one worker per device fill it."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -12,7 +11,7 @@ from ..common.console import progress, say
 from ..common.devices import device_groups
 from ..common.errors import UserError
 from ..common.inspection import CacheSummary, agreement, describe_agreement, inspect
-from ..common.processes import from_leader, is_leader, launched, run_workers
+from ..common.processes import from_leader, is_leader, launched, run_workers, world_size
 from .fill import fill
 from .prepare import Job
 from .settings import ExtractSettings
@@ -33,12 +32,11 @@ def extract(settings: ExtractSettings) -> CacheSummary:
             held.enter_context(job.exclusive())
             return job.prepare()
 
-        if (pending := from_leader("pending", prepare)) is None:
+        if (pending := from_leader(prepare)) is None:
             say("The cache is complete already.")
         else:
-            world = int(os.environ["WORLD_SIZE"]) if launched() else len(groups)
             if is_leader():
-                held.enter_context(_watching(FeatureCache.open(settings.cache), pending, world))
+                held.enter_context(_watching(FeatureCache.open(settings.cache), pending, world_size(groups)))
             run_workers(fill, groups[: None if launched() else max(len(pending), 1)], settings, pending)
     return inspect(settings.cache)
 

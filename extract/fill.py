@@ -15,7 +15,7 @@ from ..common.cache import FeatureCache, file_record
 from ..common.codec import Codec
 from ..common.console import say
 from ..common.errors import UserError
-from ..common.manifest import CALIBRATION, FROZEN, LENGTH, LINE, SOURCE, TRAINING, VALIDATION
+from ..common.manifest import CALIBRATION, CALIBRATION_COPY, FROZEN, LENGTH, LINE, SOURCE, TRAINING, VALIDATION
 from ..common.processes import Worker, launched, meeting_point
 from ..common.rows import row_tokens, split_words
 from ..common.shard import Shard, whole_chunks
@@ -41,7 +41,7 @@ def fill(worker: Worker, settings: ExtractSettings, pending: list[int]) -> None:
     while not cache.is_done(CALIBRATION):
         time.sleep(0.2)
         if launched():
-            meeting_point("main").num_keys()  # raises once the leader's machine is gone
+            meeting_point("alive").num_keys()  # raises once the leader's machine is gone
     filler.fill(shards)
 
 
@@ -81,9 +81,10 @@ class Filler:
             and cache.record(filled.key)["calibration"] != file_record([data])["xxh3"]
         ):
             raise UserError(
-                f"{CALIBRATION} is lost, and this machine does not reproduce it exactly, so the filled shards cannot "
-                "be decoded. Use the device and --batch-tokens that first made it, or extract to a new cache."
+                f"{CALIBRATION} and its copy are lost, and this machine does not reproduce it exactly, so the filled "
+                "shards cannot be decoded. Use the device and --batch-tokens that made it, or extract to a new cache."
             )
+        cache.put(CALIBRATION_COPY, [data])
         cache.put(CALIBRATION, [data])
 
     def fill(self, shards: list[Shard]) -> None:

@@ -113,8 +113,8 @@ def _bin(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def _model_bytes(manifest: Manifest) -> int:
-    """The embedding, the head and the calibration."""
+    """The embedding, the head and both copies of the calibration."""
     frozen = 2 * manifest.target_config["vocab_size"] * manifest.hidden * (1 if manifest.tied_head else 2)
     parts = bands(manifest.codec, len(manifest.layers), manifest.hidden)
     bases = sum(2 * (band.channels.stop - band.channels.start) * band.width + 4 * 2**band.bits for band in parts)
-    return frozen + bases + 4 * len(manifest.layers) * manifest.hidden * (3 if parts else 1)
+    return frozen + 2 * (bases + 4 * len(manifest.layers) * manifest.hidden * (3 if parts else 1))

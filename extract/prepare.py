@@ -19,7 +19,7 @@ from ..common.console import human_size, say
 from ..common.errors import UserError, refuse_changes
 from ..common.files import PARTIAL, writing
 from ..common.inspection import CacheSummary, SampleText, text_spans
-from ..common.manifest import CALIBRATION, Manifest, record_key
+from ..common.manifest import CALIBRATION, CALIBRATION_COPY, Manifest, record_key
 from ..common.reader import Reader
 from ..common.store import FolderStore, Store, open_store
 from ..common.template import ChatTemplate
@@ -93,8 +93,7 @@ class Job:
             self._check_and_mend(cache)
         else:
             cache = FeatureCache(self.store, self._plan_new())
-        if self.like and "calibration" in cache.manifest.fingerprints and not cache.is_done(CALIBRATION):
-            cache.put(CALIBRATION, [self.like.read(CALIBRATION)])
+        self._copy_calibration(cache)
         unfinished = set(cache.unfinished())
         pending = [number for number, shard in enumerate(cache.shards) if shard.key in unfinished]
         for number in pending if isinstance(self.store, FolderStore) else ():
@@ -105,6 +104,16 @@ class Job:
                 f"The rest of the cache needs {human_size(needed)}, but {human_size(free)} is free. Make room."
             )
         return pending if unfinished else None
+
+    def _copy_calibration(self, cache: FeatureCache) -> None:
+        """Supplies a lacking calibration from its other copy, or from the cache that lends it."""
+        copies = {CALIBRATION, CALIBRATION_COPY}
+        lacking = copies.intersection(cache.unfinished())
+        for key in lacking:
+            if lacking < copies:
+                cache.put(key, [cache.read(*copies - lacking)])
+            elif self.like and "calibration" in cache.manifest.fingerprints:
+                cache.put(key, [self.like.read(CALIBRATION)])
 
     def _plan_new(self) -> Manifest:
         with self._spool() as spool:
@@ -119,7 +128,8 @@ class Job:
 
     def _check_and_mend(self, cache: FeatureCache) -> None:
         manifest, deep = cache.manifest, self.settings.verify
-        recorded = manifest.settings | manifest.fingerprints | {"codec": manifest.codec, "layers": manifest.layers}
+        recorded = {"calibration": "its own", "codec": manifest.codec, "layers": manifest.layers}
+        recorded |= manifest.settings | manifest.fingerprints
         current = self.settings.defining() | self._fingerprints | {"layers": self.layers}
         current |= {"codec": self.codec or manifest.codec} | self._borrowed(manifest.codec)
         refuse_changes(cache.url, recorded, current, "Restore them to resume, or choose a new --cache (see --like).")

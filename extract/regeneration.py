@@ -70,7 +70,10 @@ def regenerate(settings: RegenerateSettings) -> Regenerated:
 
 
 def _reader(settings: RegenerateSettings) -> Reader:
-    return Reader(settings, ChatTemplate.load(settings), target.load_config(settings.target).vocab_size)
+    reader = Reader(settings, ChatTemplate.load(settings), target.load_config(settings.target).vocab_size)
+    if Path(f"{settings.out}.state.json").exists():  # its own output may lie among the data
+        reader.sources = [s for s in reader.sources if Path(s.name).resolve() != Path(settings.out).resolve()]
+    return reader
 
 
 def _usable_rows(reader: Reader) -> set[int]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from ..common.conversation import Conversation, Message, parse_message
+from ..common.conversation import END_THINK, Conversation, Message, parse_message
 from ..common.errors import RowError, UserError
 from ..common.template import ChatTemplate, require_text
 from .local_answers import parse_answer
@@ -19,6 +19,11 @@ from .settings import RegenerateSettings
 BAD_ROW = (400, 413, 422)
 WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30
+GREETING = Conversation((Message("user", "Hello"),))
+
+
+class ServerFailure(httpx.HTTPError):
+    """Status 500, which the row may have caused as well as the server."""
 
 
 class ServerAnswers:
@@ -46,12 +51,22 @@ class ServerAnswers:
                     untried.remove(url)
                     try:
                         return _answer(self._post(url, request)["choices"][0], prompt, question)
+                    except ServerFailure as error:
+                        problem = f"{url} gave {error}"
+                        if retry == self.settings.retries and not untried and self._is_sound(url):
+                            raise RowError(f"the server fails on it, though not on others ({error})") from None
                     except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
                         problem = self._hide_key(f"{url} gave {type(error).__name__}: {error}")
         raise UserError(
             f"No server answered in {self.settings.retries + 1} tries ({problem}). Check the servers or raise "
             "--timeout, then run the same command again: the finished rows are kept."
         )
+
+    def _is_sound(self, url: str) -> bool:
+        try:
+            return bool(self._post(url, self._request(GREETING, 0) | {"max_tokens": 1})["choices"])
+        except (httpx.HTTPError, RowError, ValueError, LookupError, TypeError):
+            return False
 
     def _post(self, url: str, request: dict[str, Any]) -> Any:
         reply = self.client.post(url, json=request)
@@ -60,6 +75,8 @@ class ServerAnswers:
         problem = f"HTTP {reply.status_code}: {self._hide_key(reply.text)[:300]}"
         if reply.status_code in BAD_ROW:
             raise RowError(f"the server refused it ({problem})")
+        if reply.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
+            raise ServerFailure(problem)
         if reply.status_code in WORTH_RETRYING or reply.is_server_error:
             raise httpx.HTTPError(problem)
         raise UserError(f"{url} said {problem}\nCheck --server, --served-name and {self.settings.api_key_env}.")
@@ -105,10 +122,17 @@ def _answer(choice: dict[str, Any], prompt: str, question: Conversation) -> Mess
     reply, reason = choice["message"], choice.get("finish_reason")
     if reason in ("abort", "error"):
         raise ValueError(f"the answer ended with {reason}")
+    text, cut_off = reply.get("content") or "", reason == "length"
     if reply.get("tool_calls") or reply.get("reasoning_content") or reply.get("reasoning"):
-        return parse_message(reply | {"role": "assistant", "finish_reason": reason})
-    # A server without reasoning and tool parsers returns the raw text.
-    return parse_answer(prompt, reply.get("content") or "", reason == "length", bool(question.tools))
+        message = reply | {"role": "assistant", "finish_reason": reason}
+        try:
+            return parse_message(message)
+        except RowError:
+            if not cut_off:
+                raise
+            return parse_message(message | {"tool_calls": None})  # the limit fell inside a call's arguments
+    # A server without parsers returns the raw text. A whole answer with no closing tag has lost an empty thought.
+    return parse_answer(prompt if cut_off or END_THINK in text else "", text, cut_off, bool(question.tools))
 
 
 def _endpoint(server: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..common.errors import UserError
+from ..common.files import local_path
 from ..common.settings import DataSettings, Location, option
 
 DEFAULT_CODEC = "q8"
@@ -68,3 +69,7 @@ class RegenerateSettings(DataSettings):
     timeout: float = option("Seconds to wait for one answer from a server.", 600.0, low=0.001, free=True)
     retries: int = option("Further tries of a request that every server fails.", 5, low=0, free=True)
     api_key_env: str = option("The environment variable that holds the servers' key.", "OPENAI_API_KEY", free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "out", local_path(self.out, "--out"))

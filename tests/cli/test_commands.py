@@ -38,7 +38,7 @@ def test_the_readmes_commands_run_from_prompts_to_evaluation(tmp_path, target, m
 
 def test_the_docs_use_only_options_that_exist():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for name, rest in re.findall(r"dflash(?:_pipeline)? (\w+) ((?:[^`\n]*\\\n)*[^`\n]*)", page.read_text()):
+        for name, rest in re.findall(r"dflash(?:_pipeline)? ([a-z]+) ((?:[^`\n]*\\\n)*[^`\n]*)", page.read_text()):
             known = {flag for option in main.commands[name].params for flag in option.opts + option.secondary_opts}
             assert set(re.findall(r"--[\w-]+", rest)) <= known | {"--help"}, (page, name)
 
@@ -95,6 +95,7 @@ def test_mistakes_get_their_cause_without_a_traceback(tmp_path, target, data, ca
         "must be JSON": [*extracting, "--template-args", "thinking"],
         "KNOWN=YOURS": [*extracting, "--column", "problem"],
         "folder or an s3://": ["inspect", "ftp://cache"],
+        "must be a local path": train_command("s3://bucket/run", cache),
         "There is no cache": train_command(tmp_path / "run", tmp_path / "nothing"),
         "--epochs or --steps": [*training, "--epochs", 1, "--steps", 1],
         "--block-size must be at least 2": [*training, "--block-size", 1],

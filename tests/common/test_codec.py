@@ -45,7 +45,8 @@ def test_every_channel_survives_outliers_and_nothing_shrinks(features, name, bou
 
 @pytest.mark.parametrize(("name", "ratio"), [("q8", 2), ("q4", 4), ("q2", 8), ("pca", 16)])
 def test_sizes_at_the_reference_shape(name, ratio):
-    assert encoded_bytes("bf16", 5, 5120) / encoded_bytes(name, 5, 5120) == pytest.approx(ratio, rel=0.005)
+    scales = 4 * {"q8": 5, "q4": 5, "q2": 15, "pca": 3}[name]
+    assert encoded_bytes(name, 5, 5120) == encoded_bytes("bf16", 5, 5120) / ratio + scales
 
 
 def test_sinks_stay_out_of_the_statistics(features):

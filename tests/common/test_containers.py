@@ -12,7 +12,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from dflash_pipeline.api import FeatureCache, UserError
+from dflash_pipeline.api import FeatureCache, RegenerateSettings, UserError, regenerate
 from dflash_pipeline.common import containers
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.reader import Reader
@@ -64,6 +64,7 @@ TEXTS = {
     "windows.csv": table(newline="\r\n") + ",\r\n",
     "semicolons.CSV": "sep=;\n" + table(";", header=(" Prompt", "COMPLETION ")),
     "titled.csv": "Support chats, 2026,\n\n" + table(),
+    "titled-like-a-header.csv": "Question,\n" + table(),
     "tabs.tsv": table("\t"),
 }
 
@@ -149,6 +150,26 @@ def test_columns_can_be_named(tmp_path):
     assert_clean(path, column=["prompt=problem", "completion=Solution"])
     with pytest.raises(UserError, match="--column"):
         read(path)
+    with pytest.raises(UserError, match="solutoin, which no row"):
+        read(path, column=["prompt=problem", "completion=solutoin"])
+
+
+def test_an_unclosed_quote_or_brace_swallows_no_row_silently(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('prompt,completion\na,b\nc,"d\ne,f\ng,h\n')
+    assert [line for line, found in read(path) if "from line 3" in str(found)] == [3, 4, 5]
+    path.write_text(path.read_text() + 'i,"j\nk,l"\n')
+    with pytest.raises(UserError, match="between lines 3 and 6"):
+        read(path)
+    (path := tmp_path / "rows.json").write_text(TEXTS["objects.json"].replace("\n}", "", 1))
+    with pytest.raises(UserError, match="line 1 do not match"):
+        read(path)
+
+
+def test_outputs_inside_the_data_folder_are_not_read_back(tmp_path, target):
+    write_rows(tmp_path / "chats.jsonl", chats(5))
+    settings = RegenerateSettings(target=target, data=tmp_path, out=tmp_path / "a.jsonl", max_new_tokens=2)
+    assert [regenerate(settings).rows for _ in range(2)] == [5, 5]
+    assert [extract_to(tmp_path / "cache", target, tmp_path).samples for _ in range(2)] == [10, 10]
 
 
 def test_faults_in_a_csv_or_an_array_name_their_line(tmp_path):

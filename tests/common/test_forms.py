@@ -71,6 +71,7 @@ LONG_FORMS = [
     {"instruction": Q2, "input": "", "output": A2, "system": S, "history": [[Q1, A1]]},
     {"prompt": LONG[:4], "completion": LONG[4:]},
     {"input": LONG[:4], "output": A2},
+    {"input": LONG[1:4], "output": A2, "system_prompt": S, "reasoning": "off"},
 ]
 SHORT_FORMS = [
     {"instruction": "Name a cat.", "input": "Any cat.", "output": A1, "text": "Alpaca has this column too."},
@@ -79,6 +80,9 @@ SHORT_FORMS = [
         for ask, reply in (("prompt", "completion"), ("instruction", "response"), ("question", "answer"))
     ),
     {"query": Q1, "response": A1},
+    {"instruction": "Name a cat.", "context": "Any cat.", "response": A1},
+    {"question": "Name a cat.", "input": "Any cat.", "answer": A1, "thinking": False},
+    {"prompt": Q1, "input": "Any cat.", "output": A1},
     {"input": Q1, "output": A1},
     {"messages": [*SHORT, {"role": "user", "content": "Thanks."}]},
 ]
@@ -96,10 +100,10 @@ def test_every_form_gives_the_same_tokens_and_mask(name):
     padded = {"input_ids": [0, *ids], "labels": [-100, *labels], "attention_mask": [0] + [1] * len(ids)}
     for form in ({"input_ids": ids, "loss_mask": mask}, {"input_ids": ids, "labels": labels}, padded):
         assert words(form, name) == expected
-    assert (
-        words({"Problem": Q1, "solution": A1, "answer": "7"}, name, renames={"problem": "prompt", "solution": "answer"})
-        == expected
-    )
+    rivals = {"answer": "7", "response": "8", "instruction": "Other", "messages": LONG}
+    renames = {"problem": "prompt", "solution": "answer"}
+    assert words({"Problem": Q1, "solution": A1} | rivals, name, renames=renames) == expected
+    assert words({"chosen": SHORT} | rivals, name, renames={"chosen": "conversations"}) == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -111,6 +115,8 @@ def test_every_way_of_writing_reasoning_gives_the_same(name):
         {"content": text} for text in (inline, inline.removeprefix("<think>\n"), f"<think>{THOUGHT}</think>{A2}")
     ]
     rows = [[{"role": "user", "content": Q2}, {"role": "assistant", **answer}] for answer in answers]
+    rows += [{"input": Q2, "output": answer["content"], "reasoning": "on"} for answer in answers[-3:]]
+    rows.append({"input": Q2, "output": inline, "reasoning": "A summary."})
     assert all(words(row, name) == words(rows[0], name) for row in rows)
     opened = {"qwen3": inline, "smollm2": A2}.get(name, inline.removeprefix("<think>\n"))
     assert supervised(rows[0], name) == [[opened + END]]
@@ -234,6 +240,10 @@ def test_cut_off_answers_get_no_invented_ending(name):
         ([*SHORT, *turns(("system", S)), *SHORT], "chat template failed"),
         ({"body": Q1}, "--column"),
         ({"text": "Plain prose."}, "not a conversation"),
+        (
+            {"text": "".join(f"<|im_start|>{role}\nx{END}\n" for role in ("user", "assistant", "tool", "assistant"))},
+            "turn that is not the user's",
+        ),
         ({"input_ids": [1, 2], "labels": [2, -100]}, "unshifted"),
         ({"input_ids": [1, 2]}, "without loss_mask"),
         (7, "not a JSON object"),

@@ -33,7 +33,7 @@ def url(endpoint, monkeypatch, tmp_path):
 def test_extract_mend_and_train_by_url(url, tmp_path, cache, run, target, data):
     assert extract_to(url, target, data).complete
     store, key = open_store(url), "features/c/1/0"
-    expected = {key: data for key, data in files_of(cache).items() if key != "meta/lock"}
+    expected = files_of(cache)
     assert {key: read(store, key) for key in store.sizes()} == expected
     for damaged, fault in ((expected[key][:10], "truncated"), (expected[key][::-1], "wrong checksum")):
         store.write(key, [damaged])
@@ -53,7 +53,17 @@ def test_a_live_lease_is_respected_and_a_dead_one_taken_over(url, monkeypatch):
     store.write("lock", [b"left by a killed process"])
     with store.lock("lock", "busy"):
         assert read(store, "lock") != b"left by a killed process"
-    assert not store.exists("lock")
+    assert read(store, "lock") == b""
+
+
+def test_a_cache_that_was_interrupted_in_planning_resumes(url, target, data, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("dflash_pipeline.extract.plan_files.write_root", interrupt)
+        extract_to(url, target, data)
+    assert extract_to(url, target, data).complete
 
 
 def test_a_missing_bucket_or_key_is_explained(url, target, data, monkeypatch):

@@ -84,9 +84,14 @@ def test_every_other_file_is_checked_and_rebuilt_too(copy, cache, target, data, 
     assert files_of(copy) == files_of(cache)
 
 
-def test_a_calibration_that_cannot_be_reproduced_is_not_replaced(copy, target, data, monkeypatch):
-    (copy / "meta/calibration.safetensors").unlink()
+def test_a_calibration_that_cannot_be_reproduced_comes_only_from_its_copy(copy, cache, target, data, monkeypatch):
     monkeypatch.setattr("dflash_pipeline.extract.fill.calibration_tokens", lambda *_: 500)
+    for key in ("calibration.safetensors", "calibration-copy.safetensors", "done/meta.calibration.safetensors.json"):
+        flip_bit(copy / "meta" / key)
+        extract_to(copy, target, data, verify=True)
+        assert files_of(copy) == files_of(cache)
+    for path in copy.glob("meta/calibration*"):
+        path.unlink()
     with pytest.raises(UserError, match="does not reproduce it"):
         extract_to(copy, target, data)
     assert not inspect(copy).complete
@@ -175,6 +180,16 @@ def test_out_of_memory_halves_the_batch(tmp_path, caches, target, data, monkeypa
     most = 10
     with pytest.raises(UserError, match="single sample"):
         extract_to(tmp_path / "b", target, data)
+
+
+def test_like_cannot_be_added_to_a_cache_with_its_own_calibration(copy, cache, target, data):
+    with pytest.raises(UserError, match="calibration: was 'its own'"):
+        extract_to(copy, target, data, like=cache)
+
+
+def test_a_path_through_a_file_is_explained(data):
+    with pytest.raises(UserError, match="Not a directory"):
+        inspect(data / "cache")
 
 
 def test_a_target_that_lacks_tensors_is_refused(tmp_path, target, data):

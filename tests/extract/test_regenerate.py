@@ -214,6 +214,38 @@ def test_a_failing_server_stops_the_command_and_the_same_one_resumes(tmp_path, t
     assert asked == list("012334") and KEY not in str(failure.value)
 
 
+def test_a_row_that_breaks_a_sound_server_is_rejected_and_a_broken_server_stops_the_command(tmp_path, target):
+    data, failing = write_rows(tmp_path / "in.jsonl", [{"prompt": str(n)} for n in range(6)]), {"2", "Hello"}
+    with scripted_server(lambda r: (500, "oops") if r["messages"][0]["content"] in failing else answered()) as url:
+        options = {"server": url, "concurrency": 1, "retries": 0}
+        with pytest.raises(UserError, match="HTTP 500"):
+            run_to(tmp_path / "out.jsonl", target, data, **options)
+        failing.remove("Hello")
+        result = run_to(tmp_path / "out.jsonl", target, data, **options)
+    assert (result.rows, result.rejected) == (5, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reason", "expected"),
+    [
+        ({"content": "Yes."}, "stop", {"content": "Yes."}),
+        ({"content": "Hm.\n</think>\n\nYes."}, "stop", {"content": "Yes.", "reasoning_content": "Hm."}),
+        ({"content": "Hm"}, "length", {"content": "", "reasoning_content": "Hm", "finish_reason": "length"}),
+        (
+            {"content": "So", "tool_calls": [{"function": {"name": "weather", "arguments": '{"ci'}}]},
+            "length",
+            {"content": "So", "finish_reason": "length"},
+        ),
+    ],
+)
+def test_replies_to_a_prompt_that_opens_a_thought(tmp_path, target, reply, reason, expected):
+    (template := tmp_path / "template.jinja").write_text(template_source("qwen3_6"))
+    data = write_rows(tmp_path / "in.jsonl", PROMPTS[:1])
+    with scripted_server(lambda _: (200, {"choices": [{"message": reply, "finish_reason": reason}]})) as url:
+        run_to(tmp_path / "out.jsonl", target, data, server=url, chat_template=template)
+    assert read_rows(tmp_path / "out.jsonl")[0]["messages"][1] == {"role": "assistant"} | expected
+
+
 def test_transformers_serve_gives_the_same_answers_as_the_target_in_process(tmp_path, target):
     port, data = free_port(), write_rows(tmp_path / "in.jsonl", PROMPTS)
     command = [

@@ -1,0 +1,46 @@
+"""Writes the fixture of the current format version, for test_formats.py. Run it once for each new version."""
+
+import json
+import shutil
+import tarfile
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from dflash_pipeline.api import FeatureCache, export
+from dflash_pipeline.common.codec import CODECS
+from dflash_pipeline.common.manifest import FORMAT_VERSION
+from dflash_pipeline.train.checkpoints import list_checkpoints
+from support import ROOT, TINY_RUN, chats, extract_to, make_target, read_rows, train_to, write_rows
+
+OPTIONS = TINY_RUN | {"draft_layers": 1, "steps": 4, "save_every": 2, "keep": 4}
+
+
+def write_files():
+    target = make_target(Path("../target"), hidden_size=32, intermediate_size=32, num_attention_heads=2)
+    data = write_rows(Path("../chats.jsonl"), chats(6, longest=10))
+    for codec in CODECS:
+        extract_to(codec, target, data, codec=codec, layers="1,3", top_k=4, max_length=96, shard_tokens=96)
+        samples = list(FeatureCache.open(codec))
+        whole = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in vars(samples[0])}
+        safetensors.torch.save_file(whole, f"{codec}.safetensors")
+    train_to("run", "q8", **OPTIONS)
+    Path("options.json").write_text(json.dumps(OPTIONS))
+    Path("losses.json").write_text(json.dumps([row["loss"] for row in read_rows("run/metrics.jsonl")]))
+    later = [checkpoint.folder for checkpoint in list_checkpoints(Path("run")) if checkpoint.state.step > 2]
+    for folder in (*later, "run/drafter", "run/tensorboard"):
+        shutil.rmtree(folder)
+    Path("run/report.html").unlink()
+    export("run", "drafter")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        (files := Path(scratch) / "files").mkdir()
+        with chdir(files):
+            write_files()
+        with tarfile.open(ROOT / f"tests/fixtures/format-{FORMAT_VERSION}.tar.xz", "x:xz") as archive:
+            archive.add(files, ".")

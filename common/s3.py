@@ -4,8 +4,9 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,11 @@ class BucketStore:
         with self._reaching():
             yield from map(bytes, self.client.get(key).stream())
 
-    def read_into(self, key: str, offset: int, buffers: list[np.ndarray]) -> int:
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[np.ndarray]]) -> Iterator[int]:
+        buffers = list(chain.from_iterable(groups))
+        yield from repeat(self._fill(key, offset, buffers), len(groups))
+
+    def _fill(self, key: str, offset: int, buffers: list[np.ndarray]) -> int:
         with self._reaching():
             try:
                 reply = self.client.get(key, options={"range": (offset, offset + sum(b.nbytes for b in buffers))})

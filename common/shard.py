@@ -63,20 +63,19 @@ class Shard:
             flat[at : at + self.chunk_bytes] if at in inside else np.empty(self.chunk_bytes, np.uint8) for at in begins
         ]
         crcs = np.empty((len(chunks), CRC_BYTES), np.uint8)
-        buffers = [buffer for pair in zip(chunks, crcs) for buffer in pair]
-        try:
-            size = store.read_into(self.key, first * (self.chunk_bytes + CRC_BYTES), buffers)
+        sizes = store.read_into(self.key, first * (self.chunk_bytes + CRC_BYTES), list(zip(chunks, crcs)))
+        try:  # Each chunk is checked while it is still in the processor's cache, and the disk reads ahead.
+            for size, at, chunk, crc in zip(sizes, begins, chunks, crcs.view("<u4")):
+                if size != self.size:
+                    return wrong_size(size, self.size)
+                if _crc(chunk) != crc[0]:
+                    return "wrong checksum"
+                if at not in inside:
+                    flat[max(at, 0) : at + self.chunk_bytes] = chunk[max(-at, 0) : len(flat) - at]
         except FileNotFoundError:
             return "missing"
         except OSError as error:
             return f"unreadable ({error.strerror})"
-        if size != self.size:
-            return wrong_size(size, self.size)
-        if list(map(_crc, chunks)) != crcs.view("<u4")[:, 0].tolist():
-            return "wrong checksum"
-        for at, chunk in zip(begins, chunks):
-            if at not in inside:
-                flat[max(at, 0) : at + self.chunk_bytes] = chunk[max(-at, 0) : len(flat) - at]
         return None
 
 

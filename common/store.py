@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,8 +13,6 @@ from . import files
 from .errors import UserError
 from .settings import Location
 
-MAX_BUFFERS = 1024  # that one preadv takes
-
 
 class Store(Protocol):
     url: str
@@ -22,8 +20,8 @@ class Store(Protocol):
     def stream(self, key: str) -> Iterator[bytes]:
         """The file's bytes in pieces. Like `read_into`, raises FileNotFoundError if there is none."""
 
-    def read_into(self, key: str, offset: int, buffers: list[np.ndarray]) -> int:
-        """Fills the buffers in turn, and returns the size of the whole file."""
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[np.ndarray]]) -> Iterator[int]:
+        """Fills the groups of buffers in turn. After each it yields the size of the whole file."""
 
     def write(self, key: str, parts: Iterable[Any]) -> None:
         """Writes atomically and durably."""
@@ -50,13 +48,13 @@ class FolderStore:
     def stream(self, key: str) -> Iterator[bytes]:
         return files.stream(self.root / key)
 
-    def read_into(self, key: str, offset: int, buffers: list[np.ndarray]) -> int:
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Any]]) -> Iterator[int]:
         descriptor = os.open(f"{self.url}/{key}", os.O_RDONLY)
         try:
-            for first in range(0, len(buffers), MAX_BUFFERS):
-                batch: list[Any] = buffers[first : first + MAX_BUFFERS]
-                offset += os.preadv(descriptor, batch, offset)
-            return os.fstat(descriptor).st_size
+            size = os.fstat(descriptor).st_size
+            for group in groups:
+                offset += os.preadv(descriptor, group, offset)
+                yield size
         finally:
             os.close(descriptor)
 

@@ -1,6 +1,7 @@
 """Planning on all cores: its speed against bare tokenizing, its memory, and the wait for the first step."""
 
 import json
+import multiprocessing
 import random
 import shutil
 import subprocess
@@ -38,8 +39,9 @@ def write_conversations(path: Path, count: int, words: int) -> None:
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def bare_rate(tokenizer, data: Path, count: int) -> float:
+def bare_rate(target: Path, data: Path, count: int) -> float:
     """Rendered conversations a second through the tokenizer alone, on one core."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(target)
     with data.open() as file:
         rows = islice(file, BARE_CHARACTERS * count // data.stat().st_size)
         texts = [tokenizer.apply_chat_template(json.loads(line)["messages"], tokenize=False) for line in rows]
@@ -47,6 +49,11 @@ def bare_rate(tokenizer, data: Path, count: int) -> float:
     for text in texts:
         backend.encode(text, add_special_tokens=False)
     return len(texts) / (time.perf_counter() - began)
+
+
+def bare_rate_of_all_cores(*arguments) -> float:
+    with multiprocessing.get_context("fork").Pool(cores()) as pool:
+        return sum(pool.starmap(bare_rate, [arguments] * cores(), 1))
 
 
 @click.command(help=__doc__)
@@ -63,11 +70,12 @@ def main(folder: Path, conversations: int, words: int) -> None:
     tokenizer.save_pretrained(target)
     write_conversations(data, conversations, words)
     settings = ExtractSettings(target=target, data=[data], cache=cache, top_k=1, val_tokens=4096)
+    bare = bare_rate_of_all_cores(target, data, conversations)
     peak, planned = 0, threading.Event()
 
     def watch_memory() -> None:
         nonlocal peak
-        while not planned.wait(0.5):
+        while not planned.wait(2):
             with suppress(psutil.NoSuchProcess):
                 family = [psutil.Process(), *psutil.Process().children()]
                 peak = max(peak, sum(process.memory_full_info().pss for process in family))
@@ -78,7 +86,8 @@ def main(folder: Path, conversations: int, words: int) -> None:
         job.prepare()
     seconds, opened = time.perf_counter() - began, FeatureCache.open(cache)
     planned.set()
-    share = conversations / seconds / cores() / bare_rate(tokenizer, data, conversations)
+    bare = (bare + bare_rate_of_all_cores(target, data, conversations)) / 2  # before and after, as machines drift
+    share = conversations / seconds / bare
     tokens = int(opened.index[:, 0].mean())
     report(conversations=conversations, tokens_each=tokens, seconds=seconds, share_of_bare=share, peak_gb=peak / 1e9)
     if words > 100:  # filling the first window of long samples on a CPU would take hours

@@ -173,7 +173,7 @@ def parse_message(item: Any) -> Message:
             content = json.dumps(content, ensure_ascii=False)
         return Message(role, _text(content), tool_call_id=entry.get("tool_call_id"), name=entry.get("name"))
     weights = [entry[key] for key in ("loss", "loss_mask", "weight") if key in entry]
-    thoughts = [key for key in REASONING_KEYS if str(entry.get(key)).strip().lower() not in SWITCH_WORDS]
+    thoughts = [key for key in REASONING_KEYS if key in entry and str(entry[key]).strip().lower() not in SWITCH_WORDS]
     message = Message(
         role,
         _text("" if content is None else content),

@@ -1,6 +1,6 @@
 """A conversation to samples, in which each supervised answer follows exactly the prompt that a server would build."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from .rows import token_words
 from .template import ChatTemplate
 
 NO_ANSWER = "no answer to learn from; `dflash regenerate` answers bare prompts"
+Counts = defaultdict[str, int]
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Samples:
 
     words: list[np.ndarray]  # the token words of each sample
     group: int  # a hash of everything but the answers: rows that share it are held out together or not at all
-    counts: Counter[str]
+    counts: Counts
 
 
 @dataclass
@@ -30,7 +31,7 @@ class _Draft:
 
 
 def make_samples(row: Conversation | Tokenized, template: ChatTemplate, max_length: int, last_only: bool) -> Samples:
-    counts: Counter[str] = Counter()
+    counts: Counts = defaultdict(int)
     if isinstance(row, Tokenized):
         drafts = [_Draft(row.input_ids, [False, *row.loss_mask[1:]])] if any(row.loss_mask[1:]) else []
         questions: list = [token for token, supervised in zip(row.input_ids, row.loss_mask) if not supervised]
@@ -41,21 +42,20 @@ def make_samples(row: Conversation | Tokenized, template: ChatTemplate, max_leng
         raise RowError("the chat template does not render tool calls" if counts["unrendered_calls"] else NO_ANSWER)
     words = []
     for draft in drafts:
-        mask = np.array(draft.mask)
-        counts["answer_tokens_lost"] += (lost := sum(draft.mask[max_length:]))
-        if not len(kept := mask[:max_length].nonzero()[0]):
+        mask = bytes(draft.mask)
+        counts["answer_tokens_lost"] += (lost := mask.count(1, max_length))
+        if not (length := mask.rfind(1, 0, max_length) + 1):  # nothing after the last supervised token is looked at
             counts["dropped"] += 1
             continue
-        length = kept[-1] + 1  # nothing after the last supervised token is ever looked at
         counts["truncated"] += lost > 0
-        counts["answer_tokens"] += len(kept)
-        words.append(token_words(np.array(draft.ids[:length]), mask[:length]))
+        counts["answer_tokens"] += mask.count(1) - lost
+        words.append(token_words(np.array(draft.ids[:length], np.uint32), np.frombuffer(mask, bool, length)))
     if len(words) > 1:
         counts.update(split=1, split_tokens=sum(map(len, words[:-1])))
     return Samples(words, int(checksum([ascii(questions).encode()]), 16), counts)
 
 
-def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, counts: Counter[str]) -> list[_Draft]:
+def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, counts: Counts) -> list[_Draft]:
     messages = row.messages
     asked = next((turn for turn, message in enumerate(messages) if message.role == "user"), len(messages))
     turns = [t for t in range(asked, len(messages)) if messages[t].role == "assistant" and messages[t].supervised]
@@ -65,7 +65,10 @@ def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, 
         if (texts := _prompt_and_answer(row, turn, template, counts)) is None:
             continue
         prompt, answer = texts
-        if known_text and prompt.startswith(known_text):
+        if not (known_text and prompt.startswith(known_text)):  # many rows share their first turn, the system prompt
+            known_text = prompt[: prompt.find(template.end_text) + len(template.end_text)]
+            known_ids = template.encode_shared(known_text)
+        if known_ids[-1:] == [template.end_token]:
             prompt_ids = known_ids + template.encode(template.decode(known_ids[-1:]) + prompt[len(known_text) :])[1:]
         else:
             prompt_ids = template.encode(prompt)
@@ -79,7 +82,7 @@ def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, 
     return drafts
 
 
-def _prompt_and_answer(row: Conversation, turn: int, template: ChatTemplate, counts: Counter) -> tuple[str, str] | None:
+def _prompt_and_answer(row: Conversation, turn: int, template: ChatTemplate, counts: Counts) -> tuple[str, str] | None:
     """The text before an answer and the answer's own, or None if there is nothing in it to learn."""
     before, message = row.messages[:turn], row.messages[turn]
     if message.reasoning and not template.keeps_reasoning:
@@ -119,7 +122,7 @@ def _encode_answer(template: ChatTemplate, prompt: str, answer: str) -> tuple[li
     They do not when, say, a newline merges across the boundary. The prompt's tokens stand, as they do in a server.
     """
     header = prompt[max([0, *(prompt.rfind(mark) for mark in template.marks)]) :]
-    header_ids, joint = template.encode_header(header), template.encode(header + answer)
+    header_ids, joint = template.encode_shared(header), template.encode(header + answer)
     if joint[: len(header_ids)] == header_ids:
         return joint[len(header_ids) :], True
     return template.encode(answer), False

@@ -30,7 +30,7 @@ class ChatTemplate:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.added = {token.content: number for number, token in self.backend.get_added_tokens_decoder().items()}
-        self.encode_header = lru_cache(16)(self.encode)
+        self.encode_shared = lru_cache(16)(self.encode)  # for text that recurs from row to row
         try:
             exchange = self.render([Message("user", USER), Message("assistant", ANSWER, THOUGHT)])
         except RowError as error:

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import IO
 
@@ -49,12 +49,12 @@ class Corpus:
     first_words: list[np.ndarray]  # of the samples to preview
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Batch:
-    words: list[np.ndarray] = field(default_factory=list)
-    samples: list[tuple] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    rejected: list[tuple[int, int, RowError]] = field(default_factory=list)
+    words: np.ndarray  # of all its samples, back to back
+    samples: np.ndarray
+    counts: Counter[str]
+    rejected: list[tuple[int, int, RowError]]
 
 
 def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | None) -> Corpus:
@@ -63,7 +63,7 @@ def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | No
     counts, used = Counter[str](), np.zeros(reader.vocabulary, bool)
     with progress("Planning", None, "rows") as update:
         for batch in _tokenized(reader, settings):
-            words = np.concatenate([np.empty(0, np.uint32), *batch.words])
+            words = batch.words
             if (words % SUPERVISED).max(initial=0) >= len(used):
                 raise UserError(
                     "The tokenizer has tokens that the target's embedding lacks: they do not belong together."
@@ -71,8 +71,8 @@ def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | No
             used[words % SUPERVISED] = True
             if spool:
                 spool.write(words.tobytes())
-            samples.append(np.array(batch.samples, SAMPLE))
-            first_words += batch.words[: settings.preview - len(first_words)]
+            samples.append(batch.samples)
+            first_words += np.split(words, batch.samples["length"][: settings.preview - len(first_words)].cumsum())[:-1]
             counts.update(batch.counts)
             for rejection in batch.rejected:
                 reader.reject(*rejection)
@@ -85,11 +85,9 @@ def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | No
 
 def spooled_words(spool: IO[bytes], lengths: np.ndarray, order: np.ndarray) -> Iterator[np.ndarray]:
     spool.flush()
-    starts = np.cumsum(lengths) - lengths
-    for sample in order:
-        yield np.frombuffer(
-            os.pread(spool.fileno(), lengths[sample] * TOKEN_BYTES, starts[sample] * TOKEN_BYTES), "<u4"
-        )
+    sizes, descriptor = lengths * TOKEN_BYTES, spool.fileno()
+    for size, start in zip(sizes[order], (np.cumsum(sizes) - sizes)[order]):
+        yield np.frombuffer(os.pread(descriptor, size, start), "<u4")
 
 
 def _tokenized(reader: Reader, settings: ExtractSettings) -> Iterator[_Batch]:
@@ -127,18 +125,18 @@ def _row_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
 
 
 def _tokenize(rows: list[Row], reader: Reader, settings: ExtractSettings) -> _Batch:
-    batch = _Batch()
+    words, samples, counts, rejected = [np.empty(0, np.uint32)], list[tuple](), Counter[str](), []
     for row in rows:
         try:
             made = make_samples(reader.parse(row), reader.template, settings.max_length, settings.turns == "last")
         except RowError as error:
-            batch.rejected.append((row.source, row.line, error))
+            rejected.append((row.source, row.line, error))
             continue
-        batch.words += made.words
-        batch.samples += [(len(words), row.source, row.line, row.number, made.group) for words in made.words]
-        batch.counts.update(made.counts)
-    batch.counts.update(rows=len(rows), rejected=len(batch.rejected))
-    return batch
+        words += made.words
+        samples += [(len(sample), row.source, row.line, row.number, made.group) for sample in made.words]
+        counts.update(made.counts)
+    counts.update(rows=len(rows), rejected=len(rejected))
+    return _Batch(np.concatenate(words), np.array(samples, SAMPLE), counts, rejected)
 
 
 _adopted: tuple[Reader, ExtractSettings]  # in a forked worker

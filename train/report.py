@@ -52,7 +52,7 @@ def write_report(job: Job) -> None:
             sums[key][row["step"] // stride] = [before[0] + row["step"], before[1] + row[key], before[2] + 1]
     means = {key: [(x / count, y / count) for x, y, count in stretches.values()] for key, stretches in sums.items()}
     charts = [
-        _chart(title, "step", {name: means.get(key, []) for name, key in keys.items()})
+        _chart(title, "step", {name: means.get(key, []) for name, key in keys.items()}, title == "Loss")
         for title, keys in CURVES.items()
     ]
     by_slot: Points = list(enumerate(last.get("val_by_slot", []), 1))
@@ -70,15 +70,18 @@ def write_report(job: Job) -> None:
     write_atomic(run / "report.html", [page])
 
 
-def _chart(title: str, x_title: str, series: dict[str, Points]) -> Chart:
+def _chart(title: str, x_title: str, series: dict[str, Points], logarithmic: bool = False) -> Chart:
+    if logarithmic:  # or the first few steps would flatten the rest
+        series = {name: [(x, math.log2(y)) for x, y in curve if y > 0] for name, curve in series.items()}
     points = [point for curve in series.values() for point in curve] or [(0, 0)]
-    xs, ys = _ticks([x for x, _ in points], smallest=1), _ticks([y for _, y in points], smallest=1e-3)
+    xs, ys = _ticks([x for x, _ in points], 1), _ticks([y for _, y in points], 1 if logarithmic else 1e-3)
 
     def place(value: float, ticks: list[float]) -> float:
         return round((value - ticks[0]) / (ticks[-1] - ticks[0]), 4)
 
     placed = {name: [(place(x, xs), place(y, ys)) for x, y in curve] for name, curve in series.items() if curve}
-    x_ticks, y_ticks = ([(place(tick, ticks), f"{round(tick, 3):,.10g}") for tick in ticks] for ticks in (xs, ys))
+    x_ticks = [(place(tick, xs), f"{tick:,.0f}") for tick in xs]
+    y_ticks = [(place(tick, ys), f"{round(2**tick if logarithmic else tick, 3):,.10g}") for tick in ys]
     return Chart(title, x_title, placed, x_ticks, y_ticks)
 
 

@@ -31,6 +31,7 @@ class Diagnosis:
 def doctor(*, devices: str | None = None) -> Diagnosis:
     """Lists the versions and fast kernels, and runs training's attention on each device in a process of its own."""
     versions = {"python": platform.python_version()} | {name: _version(name) or "missing" for name in PACKAGES}
+    versions["torch"] = str(torch.__version__)  # which names the build, as its package may not
     versions["cuda"] = torch.version.cuda or "none: this is a CPU build of PyTorch"
     kernels = {name: _version(name) or f"missing: {advice}" for name, advice in KERNELS.items()}
     kernels["C compiler"] = shutil.which("gcc") or shutil.which("clang") or "missing: install gcc, which triton needs"

@@ -195,7 +195,7 @@ def _json_values(pieces: Iterator[str]) -> Iterator[tuple[int, Content]]:
 
 
 def _csv_rows(text: TextIO, score: HeaderScore) -> Iterator[tuple[int, Content]]:
-    """The header is the line with the most known columns under some delimiter, so titles above it are passed over."""
+    """The header is the first line with two known columns under some delimiter, or else one. Titles are passed over."""
     csv.field_size_limit(MAX_ROW_CHARS)
     lines = iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")
     top = list(islice(lines, TITLE_ROWS))
@@ -204,7 +204,7 @@ def _csv_rows(text: TextIO, score: HeaderScore) -> Iterator[tuple[int, Content]]
         for above, line in enumerate(top, 1)
         for mark in ",;\t|"
     ]
-    above, delimiter, header = max(tries, key=lambda t: (score(t[2]), -t[0], len(t[2])), default=(0, "", []))
+    above, delimiter, header = max(tries, key=lambda t: (min(score(t[2]), 2), -t[0], len(t[2])), default=(0, "", []))
     if not score(header):
         raise RowError("it has no header with known columns, such as prompt and completion. Name yours with --column.")
     names = [name.strip().lower() for name in header if name.strip()]

@@ -125,8 +125,9 @@ def _from_columns(row: dict[str, Any]) -> list[Message]:
     if prompt is None:
         raise RowError("the prompt is empty")
     for name in ("input", "context"):
-        more = _first(row, [name])
-        if isinstance(prompt, str) and not _is_messages(prompt) and isinstance(more, str | int | float):
+        if (more := _first(row, [name])) is None or (name == "context" and not isinstance(more, str)):
+            continue
+        if isinstance(prompt, str) and not _is_messages(prompt):
             repeated = not row.get("instruction") and _text(more) in prompt
             prompt = prompt if repeated else f"{prompt}\n{_text(more)}"
     earlier = [*_messages(history), *_turns(prompt, {"role": "user"})]

@@ -154,6 +154,11 @@ def test_columns_can_be_named(tmp_path):
         read(path, column=["prompt=problem", "completion=solutoin"])
 
 
+def test_a_line_of_text_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "rows.csv").write_text('prompt,completion\na,"Use\ninput, output, context\n"\nb,c\n')
+    assert [found.messages[0].content for _, found in read(tmp_path / "rows.csv")] == ["a", "b"]
+
+
 def test_an_unclosed_quote_or_brace_swallows_no_row_silently(tmp_path):
     (path := tmp_path / "rows.csv").write_text('prompt,completion\na,b\nc,"d\ne,f\ng,h\n')
     assert [line for line, found in read(path) if "from line 3" in str(found)] == [3, 4, 5]

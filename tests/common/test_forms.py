@@ -238,6 +238,7 @@ def test_cut_off_answers_get_no_invented_ending(name):
         ({"turns": [Q1, Q2]}, "dflash regenerate"),
         (chat(Q1, " "), "no answer"),
         ([*SHORT, *turns(("system", S)), *SHORT], "chat template failed"),
+        ({"instruction": S, "input": SHORT[:1], "output": A1}, "not text"),
         ({"body": Q1}, "--column"),
         ({"text": "Plain prose."}, "not a conversation"),
         (

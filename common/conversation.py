@@ -63,9 +63,8 @@ class Tokenized:
     loss_mask: list[bool]
 
 
-def column_name(name: str, renames: dict[str, str]) -> str:
-    name = name.strip().lower()
-    return renames.get(name, name)
+def column_name(name: str) -> str:
+    return name.strip().lower()
 
 
 def parse_row(content: Any, renames: dict[str, str]) -> Conversation | Rendered | Tokenized:
@@ -103,7 +102,7 @@ def _parse_row(value: Any, renames: dict[str, str]) -> Conversation | Rendered |
 
 def _named(value: dict[str, Any], renames: dict[str, str]) -> dict[str, Any]:
     """The row under known names. A column that the user named displaces those that would compete with it."""
-    row = {key.strip().lower(): item for key, item in value.items()}
+    row = {column_name(key): item for key, item in value.items()}
     chosen = {known: row.pop(theirs) for theirs, known in renames.items() if theirs in row}
     for name in chosen:
         rivals = [name, *next((g for g in (ANSWER_COLUMNS, REASONING_KEYS, SYSTEM_COLUMNS) if name in g), ())]

@@ -32,7 +32,7 @@ class Reader:
         self.sources = find_sources(settings.data)
         self.renames = {}
         for pair in settings.column:
-            known, _, theirs = (part.strip().lower() for part in pair.partition("="))
+            known, _, theirs = map(column_name, pair.partition("="))
             if known not in KNOWN_COLUMNS or not theirs:
                 raise UserError(f"--column takes KNOWN=YOURS, not {pair!r}. Known names: {', '.join(KNOWN_COLUMNS)}.")
             self.renames[theirs] = known
@@ -48,13 +48,13 @@ class Reader:
         while unseen and (row := next(rows, None)):
             with suppress(ValueError, RecursionError):
                 value = json.loads(row[2]) if isinstance(row[2], str) else row[2]
-                unseen -= {key.strip().lower() for key in value} if isinstance(value, dict) else set()
+                unseen -= set(map(column_name, value)) if isinstance(value, dict) else set()
         if unseen:
             raise UserError(f"--column names {', '.join(sorted(unseen))}, which no row of the data has.")
 
     def _all_rows(self) -> Iterator[tuple[int, int, Content]]:
         def score(cells: list[str]) -> int:
-            names = {column_name(cell, self.renames) for cell in cells}
+            names = {self.renames.get(name, name) for name in map(column_name, cells)}
             return len(names.intersection(KNOWN_COLUMNS)) if names.intersection(FORM_COLUMNS) else 0
 
         return ((n, line, content) for n, source in enumerate(self.sources) for line, content in source.rows(score))

@@ -71,7 +71,7 @@ def regenerate(settings: RegenerateSettings) -> Regenerated:
 
 def _reader(settings: RegenerateSettings) -> Reader:
     reader = Reader(settings, ChatTemplate.load(settings), target.load_config(settings.target).vocab_size)
-    if Path(f"{settings.out}.state.json").exists():  # its own output may lie among the data
+    if _state_path(settings.out).exists():  # its own output may lie among the data
         reader.sources = [s for s in reader.sources if Path(s.name).resolve() != Path(settings.out).resolve()]
     return reader
 
@@ -90,7 +90,7 @@ def _usable_rows(reader: Reader) -> set[int]:
 @contextmanager
 def _exclusive(settings: RegenerateSettings, reader: Reader) -> Iterator[None]:
     """Locks --out, after checking that it is new or was begun by this same command."""
-    out, state = Path(settings.out), Path(f"{settings.out}.state.json")
+    out, state = Path(settings.out), _state_path(settings.out)
     if out.exists() and out.stat().st_size and not state.exists():
         raise UserError(f"{out} exists, and `dflash regenerate` did not write it. Choose a new --out.")
     current = settings.defining() | {"data": reader.fingerprint()} | reader.template.fingerprints()
@@ -105,6 +105,10 @@ def _exclusive(settings: RegenerateSettings, reader: Reader) -> Iterator[None]:
         with writing(out):
             out.touch()
         yield
+
+
+def _state_path(out: Location) -> Path:
+    return Path(f"{out}.state.json")
 
 
 def _rejected_path(out: Location) -> Path:

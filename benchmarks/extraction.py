@@ -88,17 +88,18 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
         extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))
     cache = FeatureCache.open(folder / "cache")
-    # From the first shard's record to the last one's: the steady state, without compiling and calibrating.
-    first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -1))
-    timed = range(cache.shards[1].samples.start, len(cache))
+    # From the first shard's record to the last full one's: the steady state, without compiling and calibrating.
+    first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -2))
+    timed = range(cache.shards[1].samples.start, cache.shards[-2].samples.stop)
     lengths, supervised = cache.index[timed, LENGTH], int(split_words(cache.planned_words(timed))[1].sum())
     rate, flops, card = lengths.sum() / (last - first), needed_flops(model, lengths, supervised), sustained_rate(device)
-    report(shape=shape, tokens_per_second=rate, card_tflops=card / 1e12, share=flops / (last - first) / card)
+    speed = {"tokens_per_second": rate, "gb_per_second": rate * cache.shards[0].row_bytes / 1e9}
+    report(shape=shape, seconds=last - first, **speed, card_tflops=card / 1e12, share=flops / (last - first) / card)
     if profile:
         target = PackedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
         filler, codec = Filler(cache, target, 0), cache.codec(device)
         print("tokens:", cache.index[:10, LENGTH].sum())
-        print_profile(lambda: filler._rows(range(10), codec))
+        print_profile(lambda: filler._rows(range(10), codec), calls=2)
     for module in model.modules():  # back to transformers' own code
         module.__dict__.pop("forward", None)
     model.set_attn_implementation("sdpa")

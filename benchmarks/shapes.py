@@ -67,12 +67,17 @@ def report(**figures: object) -> None:
     print(json.dumps(rounded | {"device": device}), flush=True)
 
 
-def print_profile(work, rows: int = 22) -> None:
-    """The kernels that take the most time in one call."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        work()
-        clock()
-    kernels = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
-    print(f"{sum(event.self_device_time_total for event in kernels) / 1000:8.1f} ms in all kernels")
-    for event in kernels[:rows]:
-        print(f"{event.self_device_time_total / 1000:8.1f} ms {event.count:5} × {event.key[:100]}", flush=True)
+def print_profile(work, calls: int = 10, rows: int = 40) -> None:
+    """The kernels that take the most time in a call. A rested card runs faster, so as many calls go before."""
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], schedule=schedule) as profile:
+        for measured in (False, True):
+            for _ in range(calls):
+                work()
+            clock()
+            if not measured:
+                profile.step()
+    kernels = [(e.self_device_time_total / calls / 1000, e.count // calls, e.key) for e in profile.key_averages()]
+    print(f"{sum(kernel[0] for kernel in kernels):8.2f} ms in all kernels")
+    for milliseconds, count, name in sorted(kernels, reverse=True)[:rows]:
+        print(f"{milliseconds:8.2f} ms {count:5} × {name[:100]}", flush=True)

@@ -70,7 +70,7 @@ def plain_rate(model, lengths: np.ndarray, layers: list[int]) -> float:
 @click.command(help=__doc__)
 @click.argument("shape")
 @click.argument("folder", type=Path)
-@click.option("--samples", default=160)
+@click.option("--samples", default=320)
 @click.option("--layers", type=int, help="Fewer than the real model's, to try things out.")
 @click.option("--profile", is_flag=True)
 def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bool) -> None:
@@ -97,6 +97,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
     report(shape=shape, seconds=last - first, **speed, card_tflops=card / 1e12, share=flops / (last - first) / card)
     if profile:
         target = PackedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
+        target.compiled = True
         filler, codec = Filler(cache, target, 0), cache.codec(device)
         print("tokens:", cache.index[:10, LENGTH].sum())
         print_profile(lambda: filler._rows(range(10), codec), calls=2)

@@ -27,11 +27,11 @@ from dflash_pipeline.train.trainer import Trainer
 @click.option("--steps", default=3, help="The first is not counted. With 0, only the warm-up is timed.")
 def main(cache: Path, precision: str, steps: int) -> None:
     job, device = resolve(TrainSettings(cache=[cache], out="unused", steps=1000, precision=precision)), default_device()
-    compiler = Compiler("inductor" if device.type == "cuda" else None)
+    compiler, started = Compiler.for_device(device, precision), clock()
     trainer = Trainer(job, Team(Worker(0, 1, [str(device)]), patience=600), compiler)
     began = clock()
     with compiler.warmed(trainer.warm_up):
-        report(precision=precision, warm_up_seconds=clock() - began)
+        report(precision=precision, load_seconds=began - started, warm_up_seconds=clock() - began)
         if not steps:
             return
         evict(cache.glob("features/c/*/0"))

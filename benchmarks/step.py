@@ -1,12 +1,14 @@
 """The reference step, ours against the peers': forward and backward of the Qwen3.6-27B drafter on one sequence.
 
-Each contender has its own process. All warm up together, and are then timed one after another.
+Each contender has its own process. All warm up together, and are then timed one after another. In fp8 the
+weights are cast once for all the packs of an optimizer step, so that is timed apart.
 """
 
 import multiprocessing
 import statistics
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import click
 import numpy as np
@@ -35,9 +37,9 @@ Step = tuple[torch.nn.Module, Callable[[], object]]
 def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_fp8: bool, sparse: bool) -> Step:
     device, layout, model = features.device, RowLayout(1), Drafter(config)
     if use_fp8:
-        fp8.convert_layers(model.layers, emulate=device.type == "cpu")
+        fp8.convert_layers(model.layers)
     embedding, head = (0.02 * torch.randn(config.vocabulary, config.hidden) for _ in range(2))
-    compiler, codec = Compiler("inductor" if device.type == "cuda" else None), Codec("bf16", 0, 0, {}, device)
+    compiler, codec = Compiler.for_device(device, "fp8" if use_fp8 else "bf16"), Codec("bf16", 0, 0, {}, device)
     loss = Loss(model, Head(head, compiler, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0))
     step = PackStep(model, embedding, loss, [Decoding(layout, codec, torch.ones(features.shape[1]).float())], compiler)
     rows = layout.join(ids.int(), ids[:, None], torch.zeros(TOKENS, 1), codec.encode(features))
@@ -91,7 +93,7 @@ CONTENDERS = {
 }
 
 
-def build(name: str, shape: str) -> Callable[[], None]:
+def build(name: str, shape: str) -> Step:
     target, device = target_config(shape).to_dict(), default_device()
     taps = tuple(default_layers(target["num_hidden_layers"]))
     choices = {"arch": "dflash", "taps": taps, "mask_token": 7, "block_size": BLOCK, "sliding": (False,) * LAYERS}
@@ -106,30 +108,36 @@ def build(name: str, shape: str) -> Callable[[], None]:
         model.zero_grad()
         forward_backward()
 
-    return step
+    return model, step
 
 
 def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
     try:
-        step = build(name, shape)
-        for _ in range(3):
-            step()
+        model, step = build(name, shape)
+        with fp8.weights_held(model):
+            for _ in range(3):
+                step()
         torch.cuda.empty_cache()
     except Exception:
         print(name, "failed:", traceback.format_exc()[-2500:], flush=True)
         return
     finally:
         all_warm.wait()
-    with turn:
+    with turn, ExitStack() as held:
         on_gpu, times = torch.cuda.is_available(), []
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):  # the first time pays for the memory
+            held.close()
+            began = clock()
+            held.enter_context(fp8.weights_held(model))
+        casts = {"weight_cast_ms": 1000 * (clock() - began)} if name == "fp8" else {}
         for _ in range(3 + REPEATS if on_gpu else 4):
             began = clock()
             step()
             times.append(clock() - began)
         peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
-        report(contender=name, ms=1000 * statistics.median(times[3:]), peak_gib=peak)
+        report(contender=name, ms=1000 * statistics.median(times[3:]), peak_gib=peak, **casts)
         if profile and name in ("bf16", "fp8"):
             print_profile(step)
 

@@ -16,7 +16,6 @@ PACKAGES = ("dflash-pipeline", "torch", "transformers", "zarr", "datasets")
 KERNELS = {
     "triton": "training on a GPU needs it, and it comes with PyTorch's CUDA builds",
     "flash-linear-attention": "pip install flash-linear-attention, for fast Qwen3.5 and 3.6 targets",
-    "torchao": "pip install torchao, for --precision fp8",
 }
 
 

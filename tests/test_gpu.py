@@ -6,6 +6,7 @@ import torch
 from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
 from dflash_pipeline.common.codec import Codec
 from dflash_pipeline.extract.calibration import calibrate
+from dflash_pipeline.train import fp8
 from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from support import (
@@ -65,8 +66,9 @@ def test_200_ragged_steps_never_recompile_and_memory_is_flat(tmp_path, caches, t
     assert all(found.margin < 0.25 for found in evaluate(settings).drafters[0].divergences)
 
 
-def test_sharding_and_resuming_agree_with_a_replica(tmp_path, caches):
-    options = PACKS | {"devices": "0", "warmup_steps": 1, "lr": 1e-4}
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_sharding_and_resuming_agree_with_a_replica(tmp_path, caches, precision):
+    options = PACKS | {"devices": "0", "warmup_steps": 1, "lr": 1e-4, "precision": precision}
     train_to(tmp_path / "replica", caches("pca"), steps=6, **options)
     for steps in (3, 6):
         torch.compiler.reset()
@@ -104,6 +106,15 @@ def test_the_compiled_sparse_and_fp8_head_agree_with_float32():
     assert relative_error(fast.hidden_gradient(logits, *rest), expected) < 0.02
     found, exact = fast.logits(hidden.bfloat16()).float(), hidden @ weight.T
     assert relative_error(*(x - x.mean(1, keepdim=True) for x in (found, exact))) < 0.05
+
+
+@pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS], ids=str)
+@pytest.mark.parametrize("shape", [(256, 384), (75, 208), (1, 16)], ids=str)
+def test_the_gpu_casts_to_fp8_as_the_cpu_does(shape, dtype):
+    x = (10 * torch.randn(shape)).bfloat16()
+    x[0, 0] = torch.finfo(dtype).max / 4  # a scale that is a power of two leaves nothing to the division's rounding
+    for ours, plain in zip(fp8.cast(x.cuda(), dtype), fp8.cast(x, dtype)):
+        assert ours.is_contiguous() and ours.float().cpu().equal(plain.float())
 
 
 @pytest.mark.parametrize("name", ["q8", "q4", "q2", "pca"])

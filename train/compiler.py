@@ -15,13 +15,20 @@ MAX_VARIANTS = 64  # of one function: a codec for each cache, say. Past its limi
 
 
 class Compiler:
-    def __init__(self, backend: str | None) -> None:
-        """Without a backend, functions run as they are, still on one thread."""
+    def __init__(self, backend: str | None, fast_math: bool = False) -> None:
+        """Without a backend, functions run as they are, still on one thread. `fast_math` takes the GPU's own exp."""
         self.backend, self.owner = backend, threading.current_thread()
+        self.options: dict[str, Any] | None = {"use_fast_math": True} if fast_math else None
+
+    @classmethod
+    def for_device(cls, device: torch.device, precision: str) -> "Compiler":
+        return cls("inductor", fast_math=precision == "fp8") if device.type == "cuda" else cls(None)
 
     def __call__(self, function: Callable) -> Callable:
         if self.backend:
-            function = torch.compile(function, fullgraph=True, dynamic=False, backend=self.backend)
+            function = torch.compile(
+                function, fullgraph=True, dynamic=False, backend=self.backend, options=self.options
+            )
 
         def guarded(*arguments: Any, **options: Any) -> Any:
             self.require_owner()

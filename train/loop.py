@@ -66,7 +66,7 @@ def rehearse(worker: Worker, job: Job) -> tuple[float, int]:
 
 @contextmanager
 def _ready(team: Team, job: Job) -> Iterator[Trainer]:
-    compiler, began = Compiler("inductor" if team.device.type == "cuda" else None), time.monotonic()
+    compiler, began = Compiler.for_device(team.device, job.settings.precision), time.monotonic()
     try:
         with team.joined(needs_group=job.settings.fsdp):
             trainer = Trainer(job, team, compiler)

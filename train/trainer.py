@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +70,7 @@ class Trainer:
         head = Head(frozen.get("head", frozen["embedding"]), compiler, settings.head_gradient == "sparse", use_fp8)
         model = empty_drafter(config)
         if use_fp8:
-            fp8.convert_layers(model.layers, emulate=device.type == "cpu")
+            fp8.convert_layers(model.layers)
         self.ranks = (Sharded if settings.fsdp else Replicated)(model, team.worker, device)
         self.step = PackStep(model, frozen["embedding"], Loss(model, head, job.recipe), self.decodings, compiler)
         owned = [name for name, owner in self.ranks.owners.items() if owner == team.worker.rank]
@@ -104,6 +105,11 @@ class Trainer:
 
     def accumulate(self, next_pack: Callable[[], Pack], count: int, backward: bool) -> Totals:
         """Runs `count` packs. If any rank cannot get one, all of them finish the round and then raise its error."""
+        # Under FSDP the whole weights exist only while their layer runs.
+        with nullcontext() if self.job.settings.fsdp else fp8.weights_held(self.step.model):
+            return self._accumulate(next_pack, count, backward)
+
+    def _accumulate(self, next_pack: Callable[[], Pack], count: int, backward: bool) -> Totals:
         slots = torch.arange(self.job.config.draft_tokens + 1, device=self.device)
         sums, tokens = torch.zeros(3 + len(slots), dtype=torch.float64, device=self.device), 0
         failure, waited = None, 0.0

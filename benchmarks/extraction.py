@@ -88,6 +88,8 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
         extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))
     cache = FeatureCache.open(folder / "cache")
+    if len(cache.shards) < 3:
+        raise click.ClickException("Timing takes at least three shards. Raise --samples.")
     # From the first shard's record to the last full one's: the steady state, without compiling and calibrating.
     first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -2))
     timed = range(cache.shards[1].samples.start, cache.shards[-2].samples.stop)

@@ -8,7 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from dflash_pipeline.train import fp8
-from support import make_trainer, relative_error, step_gradients
+from support import VOCABULARY, make_trainer, relative_error, step_gradients
 
 
 def output_and_gradients(linear, x, gradient):
@@ -50,12 +50,16 @@ def test_weights_cast_once_a_step_give_what_casting_for_each_pack_does(cache, mo
     assert all(gradient.equal(held[name]) for name, gradient in second_step().items())
 
 
-def test_the_warmed_path_is_close_to_float32_and_never_compiles_again(cache, monkeypatch):
+@pytest.mark.parametrize(("arch", "bound"), [("dflash", 0.35), ("dspark", 0.35), ("dflash2", 0.5)])
+def test_the_warmed_path_is_close_to_float32_and_never_compiles_again(cache, monkeypatch, arch, bound):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
     torch.compiler.reset()
-    expected, trainer = step_gradients(make_trainer(cache)), make_trainer(cache, "aot_eager", precision="fp8")
+    plain, trainer = make_trainer(cache, arch=arch), make_trainer(cache, "aot_eager", arch=arch, precision="fp8")
+    if arch == "dflash2":  # which tokens make the best 16 depends on rounding, so let the selector see all
+        plain.step.loss.candidates = trainer.step.loss.candidates = VOCABULARY
+    expected = step_gradients(plain)
     with trainer.compiler.warmed(trainer.warm_up):
         found = step_gradients(trainer)
         assert trainer.validate(lambda: None)["loss"] > 0
     errors = {name: relative_error(found[name], gradient) for name, gradient in expected.items()}
-    assert 0 < errors["loss"] < 0.02 and max(errors.values()) < 0.35, errors
+    assert 0 < errors["loss"] < 0.02 and max(errors.values()) < bound, errors

@@ -108,7 +108,7 @@ class Job:
     def _copy_calibration(self, cache: FeatureCache) -> None:
         """Supplies a lacking calibration from its other copy, or from the cache that lends it."""
         copies = {CALIBRATION, CALIBRATION_COPY}
-        lacking = copies.intersection(cache.unfinished())
+        lacking = copies.intersection(cache.unfinished())  # is_done would remember records that mending deleted
         for key in lacking:
             if lacking < copies:
                 cache.put(key, [cache.read(*copies - lacking)])

@@ -151,7 +151,7 @@ def train_command(out, cache, **options):
 def make_trainer(cache, backend=None, device="cpu", **options):
     """Its weights are random throughout, so that parts which start as no change count too."""
     job = resolve(TrainSettings(cache=cache, out="unused", **TINY_RUN | options))
-    compiler = Compiler(backend, fast_math=backend == "inductor" and job.settings.precision == "fp8")
+    compiler = Compiler(backend) if backend else Compiler.for_device(torch.device(device), job.settings.precision)
     trainer = Trainer(job, Team(Worker(0, 1, [device]), patience=600), compiler)
     generator = torch.Generator().manual_seed(0)
     for name, master in trainer.optimizer.masters.items():

@@ -43,7 +43,7 @@ def fresh_compiler():
 )
 def test_flex_attentions_loss_and_gradients_match_sdpa_in_float32(cache, options, bound):
     plain = make_trainer(cache, **PACKS | options | {"precision": "bf16"})
-    trainer = make_trainer(cache, "inductor", "cuda:0", **PACKS | options)
+    trainer = make_trainer(cache, device="cuda:0", **PACKS | options)
     if (
         options.get("arch") == "dflash2"
     ):  # which tokens make the best 16 depends on rounding, so let the selector see all

@@ -16,7 +16,7 @@ TOLERANCE = 0.02
 def probe(worker: Worker) -> float:
     """The largest relative error among the output and the gradients."""
     device = torch.device(worker.devices[0])
-    compiler, generator = Compiler("inductor" if device.type == "cuda" else None), torch.Generator().manual_seed(0)
+    compiler, generator = Compiler.for_device(device, "bf16"), torch.Generator().manual_seed(0)
     anchors = torch.randint(1, ROWS, (BLOCKS,), generator=generator).sort().values.to(device)
     seen, slots = visibility(anchors // 300 * 300, anchors, ROWS, BLOCK, None, False), BLOCKS * BLOCK
     shapes = (slots, HEADS), (ROWS + slots, KEY_HEADS), (ROWS + slots, KEY_HEADS), (slots, HEADS)

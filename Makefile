@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip --quiet
 # Other projects' wheels that the tests compare against. The first has a `dflash` command too, so they live apart.
 PEERS := dflash==0.1.0 specforge==0.2.0 trl==1.20.0
 
-.PHONY: install demo test lint wheel-check
+.PHONY: install demo test lint same-results wheel-check
 
 install: $(VENV)/.installed
 
@@ -21,6 +21,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	mkdir -p build/types && ln -sfn ../.. build/types/dflash_pipeline
 	$(BIN)/mypy -p dflash_pipeline
+
+# For a refactor: the working tree must give the very results that the commit REV does.
+same-results: $(VENV)/.dev
+	$(BIN)/python tests/compare_commits.py $(or $(REV),HEAD)
 
 # Installs a built wheel outside the checkout, and runs the demo from it.
 wheel-check: $(VENV)/.dev

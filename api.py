@@ -1,17 +1,17 @@
 """The public Python interface: a function for each command, with its settings and its result."""
 
-from .cli.demo import demo
-from .cli.doctor import Diagnosis, doctor
-from .common.cache import FeatureCache
-from .common.errors import UserError
-from .common.inspection import CacheSummary, inspect
-from .extract.extraction import extract
-from .extract.regeneration import Regenerated, regenerate
-from .extract.settings import ExtractSettings, RegenerateSettings
-from .train.evaluation import Evaluation, evaluate
-from .train.exporting import Exported, export
-from .train.settings import EvalSettings, TrainSettings
-from .train.training import Trained, train
+from dflash_pipeline.cli.demo import demo
+from dflash_pipeline.cli.doctor import Diagnosis, doctor
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.summary import CacheSummary, inspect
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.extract.extraction import extract
+from dflash_pipeline.extract.regeneration import Regenerated, regenerate
+from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
+from dflash_pipeline.train.evaluation import Evaluation, evaluate
+from dflash_pipeline.train.exporting import Exported, export
+from dflash_pipeline.train.settings import EvalSettings, TrainSettings
+from dflash_pipeline.train.training import Trained, train
 
 __all__ = [
     "CacheSummary",

@@ -23,9 +23,9 @@ from shapes import (
 )
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache, extract
-from dflash_pipeline.common.devices import compute_dtype
-from dflash_pipeline.common.manifest import LENGTH, record_key
-from dflash_pipeline.common.rows import split_words
+from dflash_pipeline.common.cache.entries import split_words
+from dflash_pipeline.common.cache.manifest import LENGTH, record_key
+from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.fill import Filler
 from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
 
@@ -83,7 +83,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)
     with (
         mock.patch("dflash_pipeline.extract.packed.load_model", return_value=model),
-        mock.patch("dflash_pipeline.common.target.fingerprint", return_value="random"),
+        mock.patch("dflash_pipeline.common.target.weights.fingerprint", return_value="random"),
     ):
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
         extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))

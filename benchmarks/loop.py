@@ -12,8 +12,8 @@ from reading import evict
 from shapes import clock, default_device, ragged_lengths, report
 
 from dflash_pipeline.api import TrainSettings
-from dflash_pipeline.common.processes import Worker
-from dflash_pipeline.train.compiler import Compiler
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.processes import Worker
 from dflash_pipeline.train.job import resolve
 from dflash_pipeline.train.loop import Loop
 from dflash_pipeline.train.packing import WINDOW, best_fit

@@ -19,10 +19,10 @@ import torch
 from shapes import default_device, report
 
 from dflash_pipeline import api
-from dflash_pipeline.common.devices import compute_dtype
-from dflash_pipeline.common.manifest import FROZEN
+from dflash_pipeline.common.cache.manifest import FROZEN
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.train import attention
-from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from dflash_pipeline.train.loss import Loss, LossRecipe
 from dflash_pipeline.train.packing import Packing

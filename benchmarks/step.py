@@ -16,13 +16,13 @@ import torch
 import transformers
 from shapes import clock, default_device, print_profile, report, target_config
 
-from dflash_pipeline.common.codec import Codec
-from dflash_pipeline.common.devices import compute_dtype
-from dflash_pipeline.common.manifest import TRAINING
-from dflash_pipeline.common.rows import RowLayout
+from dflash_pipeline.common.cache.encoding import Codec
+from dflash_pipeline.common.cache.entries import RowLayout
+from dflash_pipeline.common.cache.manifest import TRAINING
+from dflash_pipeline.common.workers import fp8
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.choices import default_layers
-from dflash_pipeline.train import fp8
-from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.drafter import Drafter
 from dflash_pipeline.train.drafter_config import DrafterConfig
 from dflash_pipeline.train.head import Head

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from ..common.console import say
-from ..common.devices import parse_devices
-from ..common.files import local_path
-from ..common.settings import Location
-from ..extract.extraction import extract
-from ..extract.settings import ExtractSettings
-from ..train.evaluation import Evaluation, evaluate
-from ..train.settings import EvalSettings, TrainSettings
-from ..train.training import train
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import local_path
+from dflash_pipeline.common.workers.devices import parse_devices
+from dflash_pipeline.extract.extraction import extract
+from dflash_pipeline.extract.settings import ExtractSettings
+from dflash_pipeline.train.evaluation import Evaluation, evaluate
+from dflash_pipeline.train.settings import EvalSettings, TrainSettings
+from dflash_pipeline.train.training import train
+
 from . import DEMO_FOLDER
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,10 +7,10 @@ from importlib import metadata
 
 import torch
 
-from ..common.console import human_size, say
-from ..common.devices import parse_devices
-from ..common.processes import Worker, run_workers
-from ..train.probe import TOLERANCE, probe
+from dflash_pipeline.common.console import human_size, say
+from dflash_pipeline.common.workers.devices import parse_devices
+from dflash_pipeline.common.workers.processes import Worker, run_workers
+from dflash_pipeline.train.probe import TOLERANCE, probe
 
 PACKAGES = ("dflash-pipeline", "torch", "transformers", "zarr", "datasets")
 KERNELS = {

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 import click
 
-from ..common.console import quiet_libraries
-from ..common.errors import Interrupted, UserError
-from ..common.processes import is_leader
-from ..common.settings import DEVICES_HELP
-from ..extract.settings import ExtractSettings, RegenerateSettings
-from ..train.settings import EvalSettings, TrainSettings
+from dflash_pipeline.common.console import quiet_libraries
+from dflash_pipeline.common.errors import Interrupted, UserError
+from dflash_pipeline.common.settings import DEVICES_HELP
+from dflash_pipeline.common.workers.processes import is_leader
+from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
+from dflash_pipeline.train.settings import EvalSettings, TrainSettings
+
 from . import DEMO_FOLDER, show
 from .options import common_options, options_of, without_overruled
 
@@ -72,7 +73,7 @@ def demo(out: str, devices: str | None, as_json: bool) -> None:
 def regenerate(as_json: bool, **values: Any) -> None:
     """Have the target answer prompts, or rewrite the answers of conversations."""
     settings = RegenerateSettings(**values)
-    from ..extract.regeneration import regenerate
+    from dflash_pipeline.extract.regeneration import regenerate
 
     answer(lambda: regenerate(settings), show.regenerated, as_json)
 
@@ -83,7 +84,7 @@ def regenerate(as_json: bool, **values: Any) -> None:
 def extract(as_json: bool, **values: Any) -> None:
     """Run the target over chat data and cache its hidden states."""
     settings = ExtractSettings(**without_overruled(values))
-    from ..extract.extraction import extract
+    from dflash_pipeline.extract.extraction import extract
 
     answer(lambda: extract(settings), show.cache, as_json)
 
@@ -95,8 +96,8 @@ def extract(as_json: bool, **values: Any) -> None:
 @common_options
 def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
     """Show what a cache holds."""
-    from ..common.cache import damage_error
-    from ..common.inspection import inspect
+    from dflash_pipeline.common.cache.reader import damage_error
+    from dflash_pipeline.common.cache.summary import inspect
 
     if damaged := answer(lambda: inspect(url, verify=verify, sample=sample), show.cache, as_json).damaged:
         raise damage_error(url, damaged)
@@ -108,7 +109,7 @@ def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
 def train(as_json: bool, **values: Any) -> None:
     """Train a drafter from caches, without the target."""
     settings = TrainSettings(**without_overruled(values))
-    from ..train.training import train
+    from dflash_pipeline.train.training import train
 
     answer(lambda: train(settings), show.trained, as_json)
 
@@ -120,7 +121,7 @@ def train(as_json: bool, **values: Any) -> None:
 @common_options
 def export(run: str, out: str, pick: Any, as_json: bool) -> None:
     """Write a servable drafter from a run's checkpoint, even while the run goes on."""
-    from ..train.exporting import export
+    from dflash_pipeline.train.exporting import export
 
     answer(lambda: export(run, out, pick=pick), show.exported, as_json)
 
@@ -131,7 +132,7 @@ def export(run: str, out: str, pick: Any, as_json: bool) -> None:
 def evaluate(as_json: bool, **values: Any) -> None:
     """Measure drafters in real speculative decoding."""
     settings = EvalSettings(**without_overruled(values))
-    from ..train.evaluation import evaluate
+    from dflash_pipeline.train.evaluation import evaluate
 
     answer(lambda: evaluate(settings), show.evaluation, as_json)
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, cast, get_args, get_origin
 
 import click
 
-from ..common.errors import UserError
-from ..common.settings import flag
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import flag
 
 # A flag replaces the config file's value of its alternative too.
 ALTERNATIVES = (("epochs", "steps"), ("codec", "max_size"), ("data", "cache"))

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..common.console import human_size
+from dflash_pipeline.common.console import human_size
 
 if TYPE_CHECKING:
-    from ..common.inspection import CacheSummary
-    from ..extract.regeneration import Regenerated
-    from ..train.evaluation import Evaluation
-    from ..train.exporting import Exported
-    from ..train.training import Trained
+    from dflash_pipeline.common.cache.summary import CacheSummary
+    from dflash_pipeline.extract.regeneration import Regenerated
+    from dflash_pipeline.train.evaluation import Evaluation
+    from dflash_pipeline.train.exporting import Exported
+    from dflash_pipeline.train.training import Trained
+
     from .doctor import Diagnosis
 
 SHOWN_DIVERGENCES = 5
@@ -28,7 +29,7 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def cache(summary: CacheSummary) -> None:
-    from ..common.inspection import describe_agreement
+    from dflash_pipeline.common.cache.summary import describe_agreement
 
     counts, dry = summary.counts, summary.bytes_by_codec is not None
     state = "complete" if summary.complete else "damaged" if summary.damaged else "unfinished"

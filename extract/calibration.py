@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..common.codec import bands
+from dflash_pipeline.common.cache.encoding import bands
 
 SINK_RATIO = 5  # an attention sink's tap is this many times the median's size, and often hundreds
 LLOYD_ROUNDS = 500

@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 
-from ..common.errors import UserError
-from ..common.hub import model_folder
-from ..common.manifest import Manifest
-from ..common.template import ChatTemplate
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.target.hub import model_folder
+
 from .settings import ExtractSettings
 
 TAPS = 5

@@ -13,12 +13,13 @@ from typing import IO
 
 import numpy as np
 
-from ..common.console import progress
-from ..common.errors import RowError, UserError
-from ..common.processes import cores, exit_after
-from ..common.reader import Reader, Row
-from ..common.rows import SUPERVISED, TOKEN_BYTES
-from ..common.samples import make_samples
+from dflash_pipeline.common.cache.entries import SUPERVISED, TOKEN_BYTES
+from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.data.reader import Reader, Row
+from dflash_pipeline.common.data.samples import make_samples
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.workers.processes import cores, exit_after
+
 from .settings import ExtractSettings
 
 BATCH_ROWS, BATCH_CHARS = 256, 1 << 20

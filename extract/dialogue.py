@@ -5,7 +5,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
-from ..common.conversation import Conversation, Message
+from dflash_pipeline.common.data.conversation import Conversation, Message
 
 # Yields the conversation so far whenever it needs an answer, is sent that answer, and returns the new conversation.
 Dialogue = Generator[Conversation, Message, Conversation]

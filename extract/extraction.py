@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from ..common.cache import FeatureCache
-from ..common.console import progress, say
-from ..common.devices import device_groups
-from ..common.errors import UserError
-from ..common.inspection import CacheSummary, agreement, describe_agreement, inspect
-from ..common.processes import from_leader, is_leader, launched, run_workers, world_size
+from dflash_pipeline.common.cache.reader import FeatureCache
+from dflash_pipeline.common.cache.summary import CacheSummary, agreement, describe_agreement, inspect
+from dflash_pipeline.common.console import progress, say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.workers.devices import device_groups
+from dflash_pipeline.common.workers.processes import from_leader, is_leader, launched, run_workers, world_size
+
 from .fill import fill
 from .prepare import Job
 from .settings import ExtractSettings

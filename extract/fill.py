@@ -11,15 +11,25 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..common.cache import FeatureCache, file_record
-from ..common.codec import Codec
-from ..common.console import say
-from ..common.errors import UserError
-from ..common.manifest import CALIBRATION, CALIBRATION_COPY, FROZEN, LENGTH, LINE, SOURCE, TRAINING, VALIDATION
-from ..common.processes import Worker, launched, meeting_point
-from ..common.rows import row_tokens, split_words
-from ..common.shard import Shard, whole_chunks
-from ..common.vocabulary import group_statistics, top_tokens
+from dflash_pipeline.common.cache.encoding import Codec
+from dflash_pipeline.common.cache.entries import row_tokens, split_words
+from dflash_pipeline.common.cache.manifest import (
+    CALIBRATION,
+    CALIBRATION_COPY,
+    FROZEN,
+    LENGTH,
+    LINE,
+    SOURCE,
+    TRAINING,
+    VALIDATION,
+)
+from dflash_pipeline.common.cache.reader import FeatureCache, file_record
+from dflash_pipeline.common.cache.shard import Shard, whole_chunks
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.target.logits import group_statistics, top_tokens
+from dflash_pipeline.common.workers.processes import Worker, launched, meeting_point
+
 from .calibration import calibrate, calibration_tokens
 from .packed import PackedTarget
 from .settings import ExtractSettings

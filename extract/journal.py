@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import UserError
-from ..common.files import write_atomic, writing
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import write_atomic, writing
 
 
 def append(path: Path, number: int, row: dict[str, Any]) -> None:

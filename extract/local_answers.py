@@ -13,11 +13,12 @@ from transformers import AttentionInterface, AttentionMaskInterface, GenerationC
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from ..common.console import say
-from ..common.conversation import THINK, Conversation, Message, parse_message
-from ..common.errors import RowError, UserError
-from ..common.target import load_model, stop_tokens, varying_lengths
-from ..common.template import ChatTemplate
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.data.conversation import THINK, Conversation, Message, parse_message
+from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.target.weights import load_model, stop_tokens, varying_lengths
+
 from .settings import RegenerateSettings
 
 ATTENTION = "grouped_decoding"

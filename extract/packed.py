@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from ..common.console import say
-from ..common.settings import Location
-from ..common.target import load_config, load_model, tapped
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.target.weights import load_config, load_model, tapped
 
 ATTENTION = "packed_samples"  # transformers takes any name with "flash" in it for FlashAttention
 COMPILED_TYPES = ("llama", "qwen3", "qwen3_5_text")

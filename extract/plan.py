@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..common import manifest as layout
-from ..common.codec import CODECS, bands
-from ..common.console import human_size
-from ..common.errors import UserError
-from ..common.manifest import TRAINING, VALIDATION, Manifest
-from ..common.shard import whole_chunks
+from dflash_pipeline.common.cache import manifest as layout
+from dflash_pipeline.common.cache.encoding import CODECS, bands
+from dflash_pipeline.common.cache.manifest import TRAINING, VALIDATION, Manifest
+from dflash_pipeline.common.cache.shard import whole_chunks
+from dflash_pipeline.common.console import human_size
+from dflash_pipeline.common.errors import UserError
+
 from .calibration import pca_shortfall
 from .settings import ExtractSettings
 

@@ -10,13 +10,14 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 from zarr.storage import MemoryStore
 
-from ..common import manifest as layout
-from ..common.cache import file_record
-from ..common.files import json_checksum
-from ..common.manifest import Manifest
-from ..common.rows import split_words
-from ..common.shard import CHUNK_ROWS
-from ..common.store import Store
+from dflash_pipeline.common.cache import manifest as layout
+from dflash_pipeline.common.cache.entries import split_words
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.cache.reader import file_record
+from dflash_pipeline.common.cache.shard import CHUNK_ROWS
+from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.storage.store import Store
+
 from .plan import Plan
 
 

@@ -12,17 +12,18 @@ from typing import IO
 
 import numpy as np
 
-from ..common import manifest as layout
-from ..common import target
-from ..common.cache import DamagedCache, FeatureCache, file_record, read_manifest
-from ..common.console import human_size, say
-from ..common.errors import UserError, refuse_changes
-from ..common.files import PARTIAL, writing
-from ..common.inspection import CacheSummary, SampleText, text_spans
-from ..common.manifest import CALIBRATION, CALIBRATION_COPY, Manifest, record_key
-from ..common.reader import Reader
-from ..common.store import FolderStore, Store, open_store
-from ..common.template import ChatTemplate
+from dflash_pipeline.common.cache import manifest as layout
+from dflash_pipeline.common.cache.manifest import CALIBRATION, CALIBRATION_COPY, Manifest, record_key
+from dflash_pipeline.common.cache.reader import DamagedCache, FeatureCache, file_record, read_manifest
+from dflash_pipeline.common.cache.summary import CacheSummary, SampleText, text_spans
+from dflash_pipeline.common.console import human_size, say
+from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.errors import UserError, refuse_changes
+from dflash_pipeline.common.storage.files import PARTIAL, writing
+from dflash_pipeline.common.storage.store import FolderStore, Store, open_store
+from dflash_pipeline.common.target import weights as target
+
 from .choices import choose_layers, choose_mask_token
 from .corpus import Corpus, read_corpus, spooled_words
 from .plan import Plan, choose, plan_codecs, too_large

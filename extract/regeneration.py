@@ -11,16 +11,17 @@ from pathlib import Path
 
 import torch
 
-from ..common import target
-from ..common.console import progress
-from ..common.conversation import Conversation
-from ..common.devices import device_groups
-from ..common.errors import RowError, UserError, refuse_changes
-from ..common.files import locked, write_atomic, writing
-from ..common.processes import Worker, launched, run_workers
-from ..common.reader import Reader, Row
-from ..common.settings import Location
-from ..common.template import ChatTemplate, require_text
+from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.data.conversation import Conversation
+from dflash_pipeline.common.data.reader import Reader, Row
+from dflash_pipeline.common.data.template import ChatTemplate, require_text
+from dflash_pipeline.common.errors import RowError, UserError, refuse_changes
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import locked, write_atomic, writing
+from dflash_pipeline.common.target import weights as target
+from dflash_pipeline.common.workers.devices import device_groups
+from dflash_pipeline.common.workers.processes import Worker, launched, run_workers
+
 from . import journal
 from .dialogue import as_row, rewrite
 from .local_answers import LocalAnswers

@@ -10,9 +10,10 @@ from typing import Any
 
 import httpx
 
-from ..common.conversation import END_THINK, Conversation, Message, parse_message
-from ..common.errors import RowError, UserError
-from ..common.template import ChatTemplate, require_text
+from dflash_pipeline.common.data.conversation import END_THINK, Conversation, Message, parse_message
+from dflash_pipeline.common.data.template import ChatTemplate, require_text
+from dflash_pipeline.common.errors import RowError, UserError
+
 from .local_answers import parse_answer
 from .settings import RegenerateSettings
 

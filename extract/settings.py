@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..common.errors import UserError
-from ..common.files import local_path
-from ..common.settings import DataSettings, Location, option
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import DataSettings, Location, option
+from dflash_pipeline.common.storage.files import local_path
 
 DEFAULT_CODEC = "q8"
 

@@ -18,8 +18,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from dflash_pipeline.api import ExtractSettings, TrainSettings, extract, train
 from dflash_pipeline.cli.main import main
-from dflash_pipeline.common.processes import Worker
-from dflash_pipeline.train.compiler import Compiler
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.processes import Worker
 from dflash_pipeline.train.job import resolve
 from dflash_pipeline.train.metrics import read_metrics
 from dflash_pipeline.train.team import Team

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
-from dflash_pipeline.common.codec import Codec
+from dflash_pipeline.common.cache.encoding import Codec
+from dflash_pipeline.common.workers import fp8
+from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.extract.calibration import calibrate
-from dflash_pipeline.train import fp8
-from dflash_pipeline.train.compiler import Compiler
 from dflash_pipeline.train.head import Head
 from support import (
     VOCABULARY,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from ..common.errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 TILE = 128
 SDPA_QUERIES = 256

@@ -16,9 +16,9 @@ import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..common.console import say
-from ..common.errors import UserError
-from ..common.files import (
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import (
     PARTIAL,
     checksum,
     json_checksum,
@@ -29,6 +29,7 @@ from ..common.files import (
     write_atomic,
     writing,
 )
+
 from .team import Team
 
 FORMAT_VERSION = 1

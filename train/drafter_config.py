@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..common.errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 MAX_HEAD_SIZE = 128  # beyond it, flex_attention's backward needs more shared memory than sm_120 cards have
 CLASS_NAMES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel", "dspark": "Qwen3DSparkModel"}

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..common.console import progress
-from ..common.devices import device_groups
-from ..common.errors import UserError
-from ..common.target import load_config, load_model, stop_tokens
-from ..common.template import ChatTemplate
+from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.target.weights import load_config, load_model, stop_tokens
+from dflash_pipeline.common.workers.devices import device_groups
+
 from .drafter import Drafter
 from .prompts import Prompt, from_cache, from_data
 from .serving import SavedDrafter

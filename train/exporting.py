@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..common.console import say
-from ..common.errors import UserError
-from ..common.files import PARTIAL, local_path, replace_folder, write_atomic, writing
-from ..common.settings import Location
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import PARTIAL, local_path, replace_folder, write_atomic, writing
+
 from . import serving
 from .checkpoints import SERVED_FC, Checkpoint, best_first, list_checkpoints
 from .drafter_config import DrafterConfig

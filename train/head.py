@@ -9,9 +9,9 @@ Only the passes over all logits are compiled. They are the same for every recipe
 import torch
 from torch import Tensor
 
-from ..common.vocabulary import group_statistics, top_tokens
-from . import fp8
-from .compiler import Compiler
+from dflash_pipeline.common.target.logits import group_statistics, top_tokens
+from dflash_pipeline.common.workers import fp8
+from dflash_pipeline.common.workers.compiler import Compiler
 
 SPARSE_SHARE, MIN_COLUMNS = 8, 4096
 

@@ -5,13 +5,14 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..common.cache import FeatureCache, damage_error, read_manifest
-from ..common.console import say
-from ..common.errors import UserError
-from ..common.files import checksum, json_checksum, stream
-from ..common.manifest import CALIBRATION, COMMON_FILES, LENGTH
-from ..common.settings import Location, flag
-from ..common.store import open_store
+from dflash_pipeline.common.cache.manifest import CALIBRATION, COMMON_FILES, LENGTH
+from dflash_pipeline.common.cache.reader import FeatureCache, damage_error, read_manifest
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location, flag
+from dflash_pipeline.common.storage.files import checksum, json_checksum, stream
+from dflash_pipeline.common.storage.store import open_store
+
 from . import settings as defaults
 from .drafter_config import DrafterConfig
 from .loss import LossRecipe, paper_gamma

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from ..common.console import progress, say
-from ..common.devices import synchronize
-from ..common.errors import UserError
-from ..common.processes import Worker, on_stop_signal
+from dflash_pipeline.common.console import progress, say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.devices import synchronize
+from dflash_pipeline.common.workers.processes import Worker, on_stop_signal
+
 from . import checkpoints
 from .checkpoints import Checkpoint, State
-from .compiler import Compiler
 from .job import Job
 from .metrics import MetricsLog
 from .packs import Pack

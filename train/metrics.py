@@ -7,9 +7,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from ..common.console import say
-from ..common.errors import UserError
-from ..common.files import json_checksum, write_atomic, writing
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import json_checksum, write_atomic, writing
+
 from .job import Job
 
 METRICS = "metrics.jsonl"

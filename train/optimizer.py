@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..common.devices import compute_dtype
+from dflash_pipeline.common.workers.devices import compute_dtype
 
 DECAY_SHARE = 0.2
 MOMENTUM, BETAS, EPS = 0.95, (0.9, 0.95), 1e-8

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..common.cache import FeatureCache
-from ..common.manifest import LENGTH
+from dflash_pipeline.common.cache.manifest import LENGTH
+from dflash_pipeline.common.cache.reader import FeatureCache
 
 WINDOW = 4096  # samples packed together: enough for about 1% padding, and few enough for --follow to start early
 

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.cache import FeatureCache
-from ..common.errors import Interrupted
-from ..common.manifest import LENGTH, TRAINING
-from ..common.rows import row_tokens
+from dflash_pipeline.common.cache.entries import row_tokens
+from dflash_pipeline.common.cache.manifest import LENGTH, TRAINING
+from dflash_pipeline.common.cache.reader import FeatureCache
+from dflash_pipeline.common.errors import Interrupted
+
 from .attention import TILE
 from .packing import PackPlan
 

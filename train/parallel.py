@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..common.devices import compute_dtype
-from ..common.processes import Worker
+from dflash_pipeline.common.workers.devices import compute_dtype
+from dflash_pipeline.common.workers.processes import Worker
+
 from .drafter import Drafter
 
 

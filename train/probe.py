@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from ..common.devices import compute_dtype
-from ..common.processes import Worker
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.devices import compute_dtype
+from dflash_pipeline.common.workers.processes import Worker
+
 from .attention import attend, block_mask, visibility
-from .compiler import Compiler
 from .drafter_config import MAX_HEAD_SIZE
 
 ROWS, BLOCKS, BLOCK, HEADS, KEY_HEADS = 512, 32, 16, 8, 2

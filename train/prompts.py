@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..common.cache import FeatureCache
-from ..common.conversation import Conversation
-from ..common.errors import RowError, UserError
-from ..common.manifest import LINE, SOURCE
-from ..common.reader import Reader
-from ..common.rows import split_words
-from ..common.template import ChatTemplate
+from dflash_pipeline.common.cache.entries import split_words
+from dflash_pipeline.common.cache.manifest import LINE, SOURCE
+from dflash_pipeline.common.cache.reader import FeatureCache
+from dflash_pipeline.common.data.conversation import Conversation
+from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.errors import RowError, UserError
+
 from .settings import EvalSettings
 
 

@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..common.errors import UserError, refuse_changes
-from ..common.files import write_atomic
+from dflash_pipeline.common.errors import UserError, refuse_changes
+from dflash_pipeline.common.storage.files import write_atomic
+
 from .checkpoints import FORMAT_VERSION, list_checkpoints
 from .job import Job
 

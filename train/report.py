@@ -8,7 +8,8 @@ from typing import Any
 
 import jinja2
 
-from ..common.files import write_atomic
+from dflash_pipeline.common.storage.files import write_atomic
+
 from .job import Job
 from .metrics import read_metrics
 from .serving import serving_commands

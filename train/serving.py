@@ -11,9 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..common.errors import UserError
-from ..common.hub import model_folder
-from ..common.settings import Location
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.target.hub import model_folder
+
 from .drafter import Drafter, empty_drafter
 from .drafter_config import DrafterConfig
 

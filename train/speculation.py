@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..common.devices import synchronize
-from ..common.target import tapped, varying_lengths
+from dflash_pipeline.common.target.weights import tapped, varying_lengths
+from dflash_pipeline.common.workers.devices import synchronize
+
 from .attention import visibility
 from .drafter import Drafter, Memory
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.codec import Codec
-from ..common.manifest import TRAINING
-from ..common.rows import RowLayout, from_bytes
+from dflash_pipeline.common.cache.encoding import Codec
+from dflash_pipeline.common.cache.entries import RowLayout, from_bytes
+from dflash_pipeline.common.cache.manifest import TRAINING
+from dflash_pipeline.common.workers.compiler import Compiler
+
 from .attention import block_mask, visibility
-from .compiler import Compiler
 from .drafter import Drafter
 from .loss import Labels, Loss, Outcome
 from .packs import Pack

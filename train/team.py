@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..common.errors import Interrupted, UserError
-from ..common.processes import FOREVER, Worker, abort, launched, meeting_point
+from dflash_pipeline.common.errors import Interrupted, UserError
+from dflash_pipeline.common.workers.processes import FOREVER, Worker, abort, launched, meeting_point
 
 FIRST_COLLECTIVE, WAITING = "the first collective", "waiting for the other ranks"
 FIRST_COLLECTIVE_SECONDS = 120

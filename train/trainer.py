@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..common.cache import FeatureCache
-from ..common.devices import compute_dtype
-from ..common.errors import UserError
-from ..common.files import json_checksum
-from ..common.manifest import CALIBRATION, FROZEN, VALIDATION
-from . import fp8
+from dflash_pipeline.common.cache.manifest import CALIBRATION, FROZEN, VALIDATION
+from dflash_pipeline.common.cache.reader import FeatureCache
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.workers import fp8
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.devices import compute_dtype
+
 from .checkpoints import FEATURE_SCALE, SERVED_FC, Checkpoint
-from .compiler import Compiler
 from .drafter import empty_drafter, initial_weight
 from .head import Head
 from .job import Job

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..common.console import say
-from ..common.devices import device_groups
-from ..common.errors import UserError
-from ..common.files import locked
-from ..common.processes import from_leader, is_leader, run_workers, world_size
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import locked
+from dflash_pipeline.common.workers.devices import device_groups
+from dflash_pipeline.common.workers.fp8 import require_fp8
+from dflash_pipeline.common.workers.processes import from_leader, is_leader, run_workers, world_size
+
 from . import loop
 from .checkpoints import Checkpoint, resume_point
 from .drafter import empty_drafter
 from .exporting import Exported, export
-from .fp8 import require_fp8
 from .job import Job, resolve
 from .optimizer import is_matrix
 from .record import RECORD, continuing, write_record

@@ -7,7 +7,7 @@ import torch
 
 from dflash_pipeline.api import UserError, doctor
 from dflash_pipeline.cli.main import main
-from dflash_pipeline.common.devices import device_groups, parse_devices
+from dflash_pipeline.common.workers.devices import device_groups, parse_devices
 from support import ROOT, chats, dflash, extract_command, finish, start, train_command, write_rows
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from dflash_pipeline.api import FeatureCache
-from dflash_pipeline.common.codec import Codec, encoded_bytes
-from dflash_pipeline.common.vocabulary import top_tokens
+from dflash_pipeline.common.cache.encoding import Codec, encoded_bytes
+from dflash_pipeline.common.target.logits import top_tokens
 from dflash_pipeline.extract.calibration import calibrate, lloyd_max
 from support import relative_error
 

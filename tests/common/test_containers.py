@@ -13,11 +13,11 @@ import pyarrow.parquet
 import pytest
 
 from dflash_pipeline.api import FeatureCache, RegenerateSettings, UserError, regenerate
-from dflash_pipeline.common import containers
+from dflash_pipeline.common.data import sources as containers
+from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError
-from dflash_pipeline.common.reader import Reader
 from dflash_pipeline.common.settings import DataSettings
-from dflash_pipeline.common.template import ChatTemplate
 from support import VOCABULARY, chat, chats, dflash, extract_command, extract_to, make_tokenizer, read_rows, write_rows
 
 ROWS = [

@@ -6,12 +6,12 @@ from functools import cache
 
 import pytest
 
-from dflash_pipeline.common.conversation import Rendered, parse_row
+from dflash_pipeline.common.cache.entries import split_words
+from dflash_pipeline.common.cache.summary import text_spans
+from dflash_pipeline.common.data.conversation import Rendered, parse_row
+from dflash_pipeline.common.data.samples import make_samples
+from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError
-from dflash_pipeline.common.inspection import text_spans
-from dflash_pipeline.common.rows import split_words
-from dflash_pipeline.common.samples import make_samples
-from dflash_pipeline.common.template import ChatTemplate
 from support import chat, make_tokenizer, sentence, template_source
 
 QWENS = ["qwen3", "qwen3_6", "qwen3_8"]

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
-from dflash_pipeline.common import files
+from dflash_pipeline.common.storage import files
 from dflash_pipeline.extract.packed import PackedTarget
 from support import (
     HIDDEN,

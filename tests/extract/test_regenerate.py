@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from dflash_pipeline.api import RegenerateSettings, UserError, regenerate
-from dflash_pipeline.common.conversation import Message, parse_row
-from dflash_pipeline.common.template import ChatTemplate
+from dflash_pipeline.common.data.conversation import Message, parse_row
+from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.extract import server_answers
 from dflash_pipeline.extract.dialogue import as_row, rewrite
 from dflash_pipeline.extract.local_answers import parse_answer

@@ -6,8 +6,8 @@ import transformers
 from dflash import model as reference
 
 from dflash_pipeline.api import EvalSettings, TrainSettings, UserError, evaluate
-from dflash_pipeline.common.processes import Worker
-from dflash_pipeline.train.compiler import Compiler
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.processes import Worker
 from dflash_pipeline.train.job import resolve
 from dflash_pipeline.train.team import Team
 from dflash_pipeline.train.trainer import Trainer

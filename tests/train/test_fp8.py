@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from dflash_pipeline.train import fp8
+from dflash_pipeline.common.workers import fp8
 from support import VOCABULARY, make_trainer, relative_error, step_gradients
 
 

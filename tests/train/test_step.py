@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from dflash_pipeline.api import FeatureCache, UserError
-from dflash_pipeline.common.rows import row_tokens
+from dflash_pipeline.common.cache.entries import row_tokens
 from dflash_pipeline.train.attention import attend, block_mask, visibility
 from dflash_pipeline.train.packing import Packing, best_fit
 from dflash_pipeline.train.packs import draw_blocks

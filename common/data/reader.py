@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from .console import say
-from .containers import Content, find_sources
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.settings import DataSettings
+from dflash_pipeline.common.storage.files import checksum
+
 from .conversation import FORM_COLUMNS, KNOWN_COLUMNS, Conversation, Rendered, Tokenized, column_name, parse_row
-from .errors import RowError, UserError
-from .files import checksum
-from .settings import DataSettings
+from .sources import Content, find_sources
 from .template import ChatTemplate
 
 EXAMPLES = 5

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+
 from . import files
-from .errors import UserError
-from .settings import Location
 
 
 class Store(Protocol):

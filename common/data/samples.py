@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dflash_pipeline.common.cache.entries import token_words
+from dflash_pipeline.common.errors import RowError
+from dflash_pipeline.common.storage.files import checksum
+
 from .conversation import END_THINK, Conversation, Message, Tokenized
-from .errors import RowError
-from .files import checksum
-from .rows import token_words
 from .template import ChatTemplate
 
 NO_ANSWER = "no answer to learn from; `dflash regenerate` answers bare prompts"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .rows import as_bytes, from_bytes
+from .entries import as_bytes, from_bytes
 
 CODECS = ("bf16", "q8", "q4", "q2", "pca")  # most faithful first
 PCA_BANDS = ((0.1, 4), (0.2, 2), (0.2, 1))  # share of the components, bits each

@@ -9,11 +9,12 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.settings import DataSettings
+from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.target.weights import load_tokenizer
+
 from .conversation import Conversation, Message, parse_message
-from .errors import RowError, UserError
-from .files import json_checksum
-from .settings import DataSettings
-from .target import load_tokenizer
 
 SYSTEM, USER, ANSWER, FOLLOW_UP, THOUGHT = (f"PROBE{n}PROBE" for n in range(5))  # marks to find in rendered text
 

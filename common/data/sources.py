@@ -13,11 +13,11 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from .errors import RowError, UserError
-from .files import checksum, stream
-from .hub import is_hub_name
-from .manifest import LOCK
-from .settings import Location
+from dflash_pipeline.common.cache.manifest import LOCK
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import checksum, stream
+from dflash_pipeline.common.target.hub import is_hub_name
 
 MAX_ROW_CHARS = 64 << 20
 PIECE_CHARS = 1 << 20

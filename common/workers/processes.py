@@ -22,8 +22,8 @@ from functools import cache
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
-from .console import quiet_libraries, say
-from .errors import UserError
+from dflash_pipeline.common.console import quiet_libraries, say
+from dflash_pipeline.common.errors import UserError
 
 T = TypeVar("T")
 FOREVER = timedelta(days=365)

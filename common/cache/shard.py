@@ -10,7 +10,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from .store import Store
+from dflash_pipeline.common.storage.store import Store
 
 CHUNK_ROWS = 32
 CRC_BYTES = 4

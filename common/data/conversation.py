@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .errors import RowError
+from dflash_pipeline.common.errors import RowError
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .codec import encoded_bytes
-from .rows import RowLayout
+from .encoding import encoded_bytes
+from .entries import RowLayout
 from .shard import Shard
 
 FORMAT_VERSION = 1

@@ -6,11 +6,12 @@ from itertools import groupby
 import numpy as np
 from tokenizers import Tokenizer
 
-from .cache import DamagedCache, FeatureCache
-from .errors import UserError
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+
+from .entries import split_words
 from .manifest import LENGTH, LINE, SOURCE, TARGET_FILES
-from .rows import split_words
-from .settings import Location
+from .reader import DamagedCache, FeatureCache
 
 AGREEMENT_SAMPLES = 300
 LOW_AGREEMENT = 0.7

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..common.errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 ALIGNMENT = 16
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
@@ -100,7 +100,7 @@ def _plain_layouts(x: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor
 def _both_layouts(x: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if not x.is_cuda:
         return _plain_layouts(x, scale, dtype)
-    from .fp8_kernel import both_layouts  # a CPU build of torch has no triton
+    from .cast_kernel import both_layouts
 
     return both_layouts(x.contiguous(), scale, dtype)
 

@@ -13,7 +13,7 @@ import numpy as np
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from .errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 LEASE_SECONDS = 15
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from .errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 
 def parse_devices(spec: str | None) -> list[str]:

@@ -5,8 +5,8 @@ import re
 from functools import cache
 from pathlib import Path
 
-from .errors import UserError
-from .settings import Location
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 

@@ -13,16 +13,17 @@ import torch
 from numcodecs import Blosc
 from torch import Tensor
 
+from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import checksum, json_checksum
+from dflash_pipeline.common.storage.store import Store, open_store, read
+
 from . import manifest as layout
-from .codec import Codec
-from .console import progress
-from .errors import UserError
-from .files import checksum, json_checksum
+from .encoding import Codec
+from .entries import row_tokens, token_words
 from .manifest import CALIBRATION, COMMON_FILES, LENGTH, ROW, TRAINING, Manifest, record_key
-from .rows import row_tokens, token_words
-from .settings import Location
 from .shard import Shard, wrong_size
-from .store import Store, open_store, read
 
 READERS = 8
 NAMED_FILES = 20

@@ -12,11 +12,12 @@ import transformers
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .devices import compute_dtype
-from .errors import UserError
-from .files import checksum, json_checksum, stream
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.files import checksum, json_checksum, stream
+from dflash_pipeline.common.workers.devices import compute_dtype
+
 from .hub import model_folder
-from .settings import Location
 
 # A drafter reads its logits straight off the target's head, so a target that reshapes them would mislead it.
 LOGIT_TRANSFORMS = ("final_logit_softcapping", "logits_scaling", "logit_scale")

@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from .errors import UserError
+from dflash_pipeline.common.errors import UserError
 
 PARTIAL = ".partial"
 READ_BYTES = 8 << 20

@@ -1,0 +1,1 @@
+"""Chat data on its way in: file → row → conversation → sample."""

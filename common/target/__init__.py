@@ -1,0 +1,1 @@
+"""The target model: its files, its weights, its taps and ways to have it answer."""

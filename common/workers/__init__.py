@@ -1,0 +1,1 @@
+"""What a process needs to work on one device, alone or among others."""

@@ -5,8 +5,8 @@ from dflash_pipeline.cli.doctor import Diagnosis, doctor
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.extract.extraction import extract
-from dflash_pipeline.extract.regeneration import Regenerated, regenerate
+from dflash_pipeline.extract.command import extract
+from dflash_pipeline.extract.regenerate.command import Regenerated, regenerate
 from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
 from dflash_pipeline.train.evaluation import Evaluation, evaluate
 from dflash_pipeline.train.exporting import Exported, export

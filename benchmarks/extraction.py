@@ -26,8 +26,8 @@ from dflash_pipeline.api import ExtractSettings, FeatureCache, extract
 from dflash_pipeline.common.cache.entries import split_words
 from dflash_pipeline.common.cache.manifest import LENGTH, record_key
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.extract.fill import Filler
-from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
+from dflash_pipeline.extract.fill.joined import ATTENTION, PackedTarget
+from dflash_pipeline.extract.fill.worker import Filler
 
 PLAIN_BATCH, PLAIN_BATCHES, SUSTAINED_SECONDS = 4, 3, 3
 
@@ -82,7 +82,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         options = {"dtype": compute_dtype(device), "attn_implementation": ATTENTION}
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)
     with (
-        mock.patch("dflash_pipeline.extract.packed.load_model", return_value=model),
+        mock.patch("dflash_pipeline.extract.fill.joined.load_model", return_value=model),
         mock.patch("dflash_pipeline.common.target.weights.fingerprint", return_value="random"),
     ):
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}

@@ -5,7 +5,7 @@ import torch
 from shapes import clock, default_device, report
 
 from dflash_pipeline.common.cache.encoding import Codec
-from dflash_pipeline.extract.calibration import MIN_TOKENS_PER_FEATURE, calibrate
+from dflash_pipeline.extract.fill.calibration import MIN_TOKENS_PER_FEATURE, calibrate
 
 TAPS, PACK = 5, 4096
 

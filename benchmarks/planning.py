@@ -20,8 +20,8 @@ from shapes import report, target_config
 from dflash_pipeline.api import ExtractSettings, FeatureCache
 from dflash_pipeline.cli.demo import DATA, TARGET
 from dflash_pipeline.common.workers.processes import Worker, cores
-from dflash_pipeline.extract.fill import fill
-from dflash_pipeline.extract.prepare import Job
+from dflash_pipeline.extract.fill.worker import fill
+from dflash_pipeline.extract.plan.planner import Job
 from dflash_pipeline.train.packing import WINDOW
 
 BARE_CHARACTERS = 20_000_000

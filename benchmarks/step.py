@@ -22,7 +22,7 @@ from dflash_pipeline.common.cache.manifest import TRAINING
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.extract.choices import default_layers
+from dflash_pipeline.extract.plan.choices import default_layers
 from dflash_pipeline.train.drafter import Drafter
 from dflash_pipeline.train.drafter_config import DrafterConfig
 from dflash_pipeline.train.head import Head

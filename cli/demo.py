@@ -7,7 +7,7 @@ from dflash_pipeline.common.console import say
 from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.storage.files import local_path
 from dflash_pipeline.common.workers.devices import parse_devices
-from dflash_pipeline.extract.extraction import extract
+from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.settings import ExtractSettings
 from dflash_pipeline.train.evaluation import Evaluation, evaluate
 from dflash_pipeline.train.settings import EvalSettings, TrainSettings

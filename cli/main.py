@@ -73,7 +73,7 @@ def demo(out: str, devices: str | None, as_json: bool) -> None:
 def regenerate(as_json: bool, **values: Any) -> None:
     """Have the target answer prompts, or rewrite the answers of conversations."""
     settings = RegenerateSettings(**values)
-    from dflash_pipeline.extract.regeneration import regenerate
+    from dflash_pipeline.extract.regenerate.command import regenerate
 
     answer(lambda: regenerate(settings), show.regenerated, as_json)
 
@@ -84,7 +84,7 @@ def regenerate(as_json: bool, **values: Any) -> None:
 def extract(as_json: bool, **values: Any) -> None:
     """Run the target over chat data and cache its hidden states."""
     settings = ExtractSettings(**without_overruled(values))
-    from dflash_pipeline.extract.extraction import extract
+    from dflash_pipeline.extract.command import extract
 
     answer(lambda: extract(settings), show.cache, as_json)
 

@@ -7,7 +7,7 @@ from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
 from dflash_pipeline.common.cache.encoding import Codec
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.extract.calibration import calibrate
+from dflash_pipeline.extract.fill.calibration import calibrate
 from dflash_pipeline.train.head import Head
 from support import (
     VOCABULARY,
@@ -85,7 +85,7 @@ def test_extracted_features_agree_with_solo_passes_to_rounding(tmp_path, targets
 
 
 def test_a_target_spread_over_devices_gives_the_same_features(target):
-    from dflash_pipeline.extract.packed import PackedTarget
+    from dflash_pipeline.extract.fill.joined import PackedTarget
 
     second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"  # with one GPU, the later layers wait in host memory
     ids = torch.arange(40, device="cuda")

@@ -4,7 +4,7 @@ import torch
 from dflash_pipeline.api import FeatureCache
 from dflash_pipeline.common.cache.encoding import Codec, encoded_bytes
 from dflash_pipeline.common.target.logits import top_tokens
-from dflash_pipeline.extract.calibration import calibrate, lloyd_max
+from dflash_pipeline.extract.fill.calibration import calibrate, lloyd_max
 from support import relative_error
 
 TAPS, HIDDEN, CPU = 2, 160, torch.device("cpu")

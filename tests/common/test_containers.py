@@ -217,7 +217,7 @@ def test_rejected_rows_are_listed_and_kept_with_the_cache(tmp_path, target):
 
 
 def test_too_many_rejected_rows_stop_before_the_weights_load(tmp_path, target, monkeypatch):
-    monkeypatch.delattr("dflash_pipeline.extract.packed.load_model")
+    monkeypatch.delattr("dflash_pipeline.extract.fill.joined.load_model")
     data = write_rows(tmp_path / "rows.jsonl", [*chats(3), *[{"prompt": "why"}] * 2])
     with pytest.raises(UserError, match=r"(?s)2 of 5 rows.*2 × no answer.*regenerate.*--max-rejected"):
         extract_to(tmp_path / "cache", target, data)

@@ -10,7 +10,7 @@ import zarr
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.cache.manifest import FROZEN, LENGTH, LINE, ROW, SHARD
-from dflash_pipeline.extract.choices import default_layers
+from dflash_pipeline.extract.plan.choices import default_layers
 from support import (
     SMOLLM2,
     chat,

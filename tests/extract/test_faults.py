@@ -12,7 +12,7 @@ import torch
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.storage import files
-from dflash_pipeline.extract.packed import PackedTarget
+from dflash_pipeline.extract.fill.joined import PackedTarget
 from support import (
     HIDDEN,
     dflash,
@@ -85,7 +85,7 @@ def test_every_other_file_is_checked_and_rebuilt_too(copy, cache, target, data, 
 
 
 def test_a_calibration_that_cannot_be_reproduced_comes_only_from_its_copy(copy, cache, target, data, monkeypatch):
-    monkeypatch.setattr("dflash_pipeline.extract.fill.calibration_tokens", lambda *_: 500)
+    monkeypatch.setattr("dflash_pipeline.extract.fill.worker.calibration_tokens", lambda *_: 500)
     for key in ("calibration.safetensors", "calibration-copy.safetensors", "done/meta.calibration.safetensors.json"):
         flip_bit(copy / "meta" / key)
         extract_to(copy, target, data, verify=True)

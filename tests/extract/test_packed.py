@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from dflash_pipeline.common.target.weights import load_model
-from dflash_pipeline.extract.packed import ATTENTION, PackedTarget
+from dflash_pipeline.extract.fill.joined import ATTENTION, PackedTarget
 from support import load_target, relative_error, solo_features
 
 

@@ -13,9 +13,9 @@ import pytest
 from dflash_pipeline.api import RegenerateSettings, UserError, regenerate
 from dflash_pipeline.common.data.conversation import Message, parse_row
 from dflash_pipeline.common.data.template import ChatTemplate
-from dflash_pipeline.extract import server_answers
-from dflash_pipeline.extract.dialogue import as_row, rewrite
-from dflash_pipeline.extract.local_answers import parse_answer
+from dflash_pipeline.extract.regenerate import server_answers
+from dflash_pipeline.extract.regenerate.dialogue import as_row, rewrite
+from dflash_pipeline.extract.regenerate.local_answers import parse_answer
 from support import (
     VOCABULARY,
     chat,
@@ -69,7 +69,9 @@ def test_batched_answers_are_the_targets_own(tmp_path, targets, kind, devices):
 
 
 def test_later_turns_follow_the_new_answers(tmp_path, target, monkeypatch):
-    monkeypatch.setattr("dflash_pipeline.extract.local_answers.stop_tokens", lambda *_: list(range(0, VOCABULARY, 3)))
+    monkeypatch.setattr(
+        "dflash_pipeline.extract.regenerate.local_answers.stop_tokens", lambda *_: list(range(0, VOCABULARY, 3))
+    )
     run_to(tmp_path / "out.jsonl", target, write_rows(tmp_path / "in.jsonl", PROMPTS), temperature=0, max_new_tokens=40)
     rows = [row["messages"] for row in read_rows(tmp_path / "out.jsonl")]
     assert list(map(len, rows)) == [2, 4, 4] and "stale" not in json.dumps(rows)
@@ -80,7 +82,7 @@ def test_later_turns_follow_the_new_answers(tmp_path, target, monkeypatch):
 def test_a_kill_loses_and_doubles_nothing(tmp_path, target):
     data, out = write_rows(tmp_path / "in.jsonl", [{"prompt": f"cat {n}"} for n in range(12)]), tmp_path / "out.jsonl"
     script = (
-        "import os; from dflash_pipeline.extract import journal; append = journal.append\n"
+        "import os; from dflash_pipeline.extract.regenerate import journal; append = journal.append\n"
         "journal.append = lambda path, n, row: (append(path, n, row), n == 5 and os.kill(os.getpid(), 9))"
     )
     command = ["regenerate", "--target", target, "--data", data, "--out", out, "--max-new-tokens", 6, "--batch-size", 4]

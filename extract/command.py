@@ -12,9 +12,9 @@ from dflash_pipeline.common.console import progress, say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import from_leader, is_leader, launched, run_workers, world_size
+from dflash_pipeline.extract.fill.worker import fill
+from dflash_pipeline.extract.plan.planner import Job
 
-from .fill import fill
-from .prepare import Job
 from .settings import ExtractSettings
 
 POLL_SECONDS = 1.0

@@ -8,8 +8,7 @@ from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.hub import model_folder
-
-from .settings import ExtractSettings
+from dflash_pipeline.extract.settings import ExtractSettings
 
 TAPS = 5
 RELEASED_MASK_TOKENS = {151936: 151669, 248320: 248070}  # by vocabulary: Qwen3's, and Qwen3.5 and 3.6's

@@ -29,10 +29,10 @@ from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.logits import group_statistics, top_tokens
 from dflash_pipeline.common.workers.processes import Worker, launched, meeting_point
+from dflash_pipeline.extract.settings import ExtractSettings
 
 from .calibration import calibrate, calibration_tokens
-from .packed import PackedTarget
-from .settings import ExtractSettings
+from .joined import PackedTarget
 
 T = TypeVar("T")
 HEAD_ROWS = 2048  # logits exist for this many tokens at a time

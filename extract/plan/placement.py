@@ -11,9 +11,8 @@ from dflash_pipeline.common.cache.manifest import TRAINING, VALIDATION, Manifest
 from dflash_pipeline.common.cache.shard import whole_chunks
 from dflash_pipeline.common.console import human_size
 from dflash_pipeline.common.errors import UserError
-
-from .calibration import pca_shortfall
-from .settings import ExtractSettings
+from dflash_pipeline.extract.fill.calibration import pca_shortfall
+from dflash_pipeline.extract.settings import ExtractSettings
 
 SHARD_BYTES = 1 << 30
 MAX_SHARD_TOKENS = 1 << 17  # so that a small target's cache still has shards for several workers

@@ -23,12 +23,12 @@ from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL, writing
 from dflash_pipeline.common.storage.store import FolderStore, Store, open_store
 from dflash_pipeline.common.target import weights as target
+from dflash_pipeline.extract.settings import DEFAULT_CODEC, ExtractSettings
 
 from .choices import choose_layers, choose_mask_token
 from .corpus import Corpus, read_corpus, spooled_words
-from .plan import Plan, choose, plan_codecs, too_large
-from .plan_files import plan_files, write_plan, write_root
-from .settings import DEFAULT_CODEC, ExtractSettings
+from .placement import Plan, choose, plan_codecs, too_large
+from .zarr_files import plan_files, write_plan, write_root
 
 PERCENTILES = (0, 50, 90, 99, 100)
 

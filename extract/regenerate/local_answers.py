@@ -18,8 +18,7 @@ from dflash_pipeline.common.data.conversation import THINK, Conversation, Messag
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.target.weights import load_model, stop_tokens, varying_lengths
-
-from .settings import RegenerateSettings
+from dflash_pipeline.extract.settings import RegenerateSettings
 
 ATTENTION = "grouped_decoding"
 TOOL_CALL = re.compile(r"\s*<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)

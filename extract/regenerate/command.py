@@ -21,12 +21,12 @@ from dflash_pipeline.common.storage.files import locked, write_atomic, writing
 from dflash_pipeline.common.target import weights as target
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import Worker, launched, run_workers
+from dflash_pipeline.extract.settings import RegenerateSettings
 
 from . import journal
 from .dialogue import as_row, rewrite
 from .local_answers import LocalAnswers
 from .server_answers import ServerAnswers
-from .settings import RegenerateSettings
 
 REFUSALS_TO_GIVE_UP = 50  # when a server has refused this many rows and answered none
 

@@ -13,9 +13,9 @@ import httpx
 from dflash_pipeline.common.data.conversation import END_THINK, Conversation, Message, parse_message
 from dflash_pipeline.common.data.template import ChatTemplate, require_text
 from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.extract.settings import RegenerateSettings
 
 from .local_answers import parse_answer
-from .settings import RegenerateSettings
 
 BAD_ROW = (400, 413, 422)
 WORTH_RETRYING = (408, 409, 425, 429)  # and every 5xx

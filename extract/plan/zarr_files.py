@@ -18,7 +18,7 @@ from dflash_pipeline.common.cache.shard import CHUNK_ROWS
 from dflash_pipeline.common.storage.files import json_checksum
 from dflash_pipeline.common.storage.store import Store
 
-from .plan import Plan
+from .placement import Plan
 
 
 def plan_files(plan: Plan, words: Iterator[np.ndarray]) -> Iterator[tuple[str, bytes]]:

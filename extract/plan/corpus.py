@@ -19,8 +19,7 @@ from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.data.samples import make_samples
 from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.workers.processes import cores, exit_after
-
-from .settings import ExtractSettings
+from dflash_pipeline.extract.settings import ExtractSettings
 
 BATCH_ROWS, BATCH_CHARS = 256, 1 << 20
 MAX_PROCESSES = 64  # beyond this, the one process that reads the files cannot keep up

@@ -1,0 +1,1 @@
+"""`dflash regenerate`: the target's own answers to the user's conversations."""

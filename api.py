@@ -8,10 +8,10 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.regenerate.command import Regenerated, regenerate
 from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
-from dflash_pipeline.train.evaluation import Evaluation, evaluate
-from dflash_pipeline.train.exporting import Exported, export
+from dflash_pipeline.train.command import Trained, train
+from dflash_pipeline.train.evaluate.command import Evaluation, evaluate
+from dflash_pipeline.train.run.export import Exported, export
 from dflash_pipeline.train.settings import EvalSettings, TrainSettings
-from dflash_pipeline.train.training import Trained, train
 
 __all__ = [
     "CacheSummary",

@@ -14,11 +14,11 @@ from shapes import clock, default_device, ragged_lengths, report
 from dflash_pipeline.api import TrainSettings
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.processes import Worker
-from dflash_pipeline.train.job import resolve
-from dflash_pipeline.train.loop import Loop
-from dflash_pipeline.train.packing import WINDOW, best_fit
-from dflash_pipeline.train.team import Team
-from dflash_pipeline.train.trainer import Trainer
+from dflash_pipeline.train.data.order import WINDOW, best_fit
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.resolve import resolve
+from dflash_pipeline.train.run.loop import Loop
+from dflash_pipeline.train.run.trainer import Trainer
 
 
 @click.command(help=__doc__)

@@ -22,7 +22,7 @@ from dflash_pipeline.cli.demo import DATA, TARGET
 from dflash_pipeline.common.workers.processes import Worker, cores
 from dflash_pipeline.extract.fill.worker import fill
 from dflash_pipeline.extract.plan.planner import Job
-from dflash_pipeline.train.packing import WINDOW
+from dflash_pipeline.train.data.order import WINDOW
 
 BARE_CHARACTERS = 20_000_000
 

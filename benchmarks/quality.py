@@ -22,13 +22,13 @@ from dflash_pipeline import api
 from dflash_pipeline.common.cache.manifest import FROZEN
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.train import attention
-from dflash_pipeline.train.head import Head
-from dflash_pipeline.train.loss import Loss, LossRecipe
-from dflash_pipeline.train.packing import Packing
-from dflash_pipeline.train.packs import PackReader, PackShape
-from dflash_pipeline.train.serving import SavedDrafter
-from dflash_pipeline.train.step import Decoding, PackStep
+from dflash_pipeline.train.compute import attention
+from dflash_pipeline.train.compute.forward import Decoding, PackStep
+from dflash_pipeline.train.compute.head import Head
+from dflash_pipeline.train.compute.loss import Loss, LossRecipe
+from dflash_pipeline.train.data.order import Packing
+from dflash_pipeline.train.data.pack import PackReader, PackShape
+from dflash_pipeline.train.model.saved import SavedDrafter
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT_EVERY, ANSWER_TOKENS = 6, 256

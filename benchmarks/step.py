@@ -23,12 +23,12 @@ from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.plan.choices import default_layers
-from dflash_pipeline.train.drafter import Drafter
-from dflash_pipeline.train.drafter_config import DrafterConfig
-from dflash_pipeline.train.head import Head
-from dflash_pipeline.train.loss import Loss, LossRecipe
-from dflash_pipeline.train.packs import Pack, draw_blocks
-from dflash_pipeline.train.step import Decoding, PackStep
+from dflash_pipeline.train.compute.forward import Decoding, PackStep
+from dflash_pipeline.train.compute.head import Head
+from dflash_pipeline.train.compute.loss import Loss, LossRecipe
+from dflash_pipeline.train.data.pack import Pack, draw_blocks
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.drafter import Drafter
 
 TOKENS, ANCHORS, BLOCK, LAYERS, GAMMA, REPEATS = 4096, 512, 16, 5, 7.0, 15
 Step = tuple[torch.nn.Module, Callable[[], object]]

@@ -9,9 +9,9 @@ from dflash_pipeline.common.storage.files import local_path
 from dflash_pipeline.common.workers.devices import parse_devices
 from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.settings import ExtractSettings
-from dflash_pipeline.train.evaluation import Evaluation, evaluate
+from dflash_pipeline.train.command import train
+from dflash_pipeline.train.evaluate.command import Evaluation, evaluate
 from dflash_pipeline.train.settings import EvalSettings, TrainSettings
-from dflash_pipeline.train.training import train
 
 from . import DEMO_FOLDER
 

@@ -109,7 +109,7 @@ def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
 def train(as_json: bool, **values: Any) -> None:
     """Train a drafter from caches, without the target."""
     settings = TrainSettings(**without_overruled(values))
-    from dflash_pipeline.train.training import train
+    from dflash_pipeline.train.command import train
 
     answer(lambda: train(settings), show.trained, as_json)
 
@@ -121,7 +121,7 @@ def train(as_json: bool, **values: Any) -> None:
 @common_options
 def export(run: str, out: str, pick: Any, as_json: bool) -> None:
     """Write a servable drafter from a run's checkpoint, even while the run goes on."""
-    from dflash_pipeline.train.exporting import export
+    from dflash_pipeline.train.run.export import export
 
     answer(lambda: export(run, out, pick=pick), show.exported, as_json)
 
@@ -132,7 +132,7 @@ def export(run: str, out: str, pick: Any, as_json: bool) -> None:
 def evaluate(as_json: bool, **values: Any) -> None:
     """Measure drafters in real speculative decoding."""
     settings = EvalSettings(**without_overruled(values))
-    from dflash_pipeline.train.evaluation import evaluate
+    from dflash_pipeline.train.evaluate.command import evaluate
 
     answer(lambda: evaluate(settings), show.evaluation, as_json)
 

@@ -13,9 +13,9 @@ from dflash_pipeline.common.console import human_size
 if TYPE_CHECKING:
     from dflash_pipeline.common.cache.summary import CacheSummary
     from dflash_pipeline.extract.regenerate.command import Regenerated
-    from dflash_pipeline.train.evaluation import Evaluation
-    from dflash_pipeline.train.exporting import Exported
-    from dflash_pipeline.train.training import Trained
+    from dflash_pipeline.train.command import Trained
+    from dflash_pipeline.train.evaluate.command import Evaluation
+    from dflash_pipeline.train.run.export import Exported
 
     from .doctor import Diagnosis
 

@@ -13,7 +13,7 @@ import torch
 from dflash_pipeline.api import FeatureCache, export
 from dflash_pipeline.common.cache.encoding import CODECS
 from dflash_pipeline.common.cache.manifest import FORMAT_VERSION
-from dflash_pipeline.train.checkpoints import list_checkpoints
+from dflash_pipeline.train.run.checkpoints import list_checkpoints
 from support import ROOT, TINY_RUN, chats, extract_to, make_target, read_rows, train_to, write_rows
 
 OPTIONS = TINY_RUN | {"draft_layers": 1, "steps": 4, "save_every": 2, "keep": 4}

@@ -20,10 +20,10 @@ from dflash_pipeline.api import ExtractSettings, TrainSettings, extract, train
 from dflash_pipeline.cli.main import main
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.processes import Worker
-from dflash_pipeline.train.job import resolve
-from dflash_pipeline.train.metrics import read_metrics
-from dflash_pipeline.train.team import Team
-from dflash_pipeline.train.trainer import Trainer
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.resolve import resolve
+from dflash_pipeline.train.run.metrics import read_metrics
+from dflash_pipeline.train.run.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 PEERS = ROOT / "build" / "peers"

@@ -13,7 +13,7 @@ import zarr
 
 from dflash_pipeline.api import FeatureCache, TrainSettings, UserError, export, inspect, train
 from dflash_pipeline.common.cache.encoding import CODECS
-from dflash_pipeline.train.serving import SavedDrafter
+from dflash_pipeline.train.model.saved import SavedDrafter
 from support import ROOT, read_rows, relative_error
 
 

@@ -8,7 +8,7 @@ from dflash_pipeline.common.cache.encoding import Codec
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.extract.fill.calibration import calibrate
-from dflash_pipeline.train.head import Head
+from dflash_pipeline.train.compute.head import Head
 from support import (
     VOCABULARY,
     assert_same_weights,

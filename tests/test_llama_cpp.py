@@ -14,7 +14,7 @@ from dflash_pipeline.api import EvalSettings, evaluate, export
 from dflash_pipeline.cli.demo import TARGET
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.target.hub import model_folder
-from dflash_pipeline.train.prompts import from_cache
+from dflash_pipeline.train.evaluate.prompts import from_cache
 from support import free_port, wait_until
 
 NEW_TOKENS = 128

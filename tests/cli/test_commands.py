@@ -122,6 +122,6 @@ def test_the_doctor_probes_attention_and_says_when_it_is_wrong(monkeypatch):
     diagnosis = doctor(devices="cpu")
     assert diagnosis.ok and diagnosis.versions["torch"] == torch.__version__
     assert {"flash-linear-attention", "triton"} < diagnosis.kernels.keys()
-    monkeypatch.setattr("dflash_pipeline.train.probe.attend", lambda q, k, v, _: q + k.mean() + v.mean())
+    monkeypatch.setattr("dflash_pipeline.train.compute.probe.attend", lambda q, k, v, _: q + k.mean() + v.mean())
     result = dflash("doctor", "--devices", "cpu")
     assert result.exit_code == 1 and "is WRONG" in result.stdout

@@ -8,10 +8,11 @@ import torch
 import transformers
 
 from dflash_pipeline.api import EvalSettings, UserError, evaluate
-from dflash_pipeline.train import evaluation, speculation
-from dflash_pipeline.train.drafter import Drafter
-from dflash_pipeline.train.drafter_config import DrafterConfig
-from dflash_pipeline.train.speculation import Verifier, decode
+from dflash_pipeline.train.evaluate import command as evaluation
+from dflash_pipeline.train.evaluate import speculation
+from dflash_pipeline.train.evaluate.speculation import Verifier, decode
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.drafter import Drafter
 from support import dflash, load_target, make_target, relative_error, solo_features, train_to, write_rows
 
 

@@ -8,9 +8,9 @@ from dflash import model as reference
 from dflash_pipeline.api import EvalSettings, TrainSettings, UserError, evaluate
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.processes import Worker
-from dflash_pipeline.train.job import resolve
-from dflash_pipeline.train.team import Team
-from dflash_pipeline.train.trainer import Trainer
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.resolve import resolve
+from dflash_pipeline.train.run.trainer import Trainer
 from support import HIDDEN, TINY_RUN, VOCABULARY, dflash, extract_to, make_target, read_rows, train_command, train_to
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.train import head, loss
-from dflash_pipeline.train.optimizer import Optimizer, Schedule
+from dflash_pipeline.train.compute import head, loss
+from dflash_pipeline.train.compute.optimizer import Optimizer, Schedule
 from support import VOCABULARY, make_trainer, relative_error
 
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from dflash_pipeline.api import UserError, export
-from dflash_pipeline.train import checkpoints
-from dflash_pipeline.train.checkpoints import list_checkpoints
-from dflash_pipeline.train.loop import Loop
-from dflash_pipeline.train.step import PackStep
+from dflash_pipeline.train.compute.forward import PackStep
+from dflash_pipeline.train.run import checkpoints
+from dflash_pipeline.train.run.checkpoints import list_checkpoints
+from dflash_pipeline.train.run.loop import Loop
 from support import (
     assert_same_weights,
     extract_to,
@@ -35,13 +35,13 @@ from support import (
 SAME = {"steps": 20, "save_every": 5}  # as the `run` fixture
 SIGNAL_AFTER_STEP = """
 import os
-from dflash_pipeline.train.metrics import MetricsLog
+from dflash_pipeline.train.run.metrics import MetricsLog
 write = MetricsLog.write
 MetricsLog.write = lambda log, row: (write(log, row), row["step"] == {} and os.kill(os.getpid(), {}))
 """
 KILL_IN_SECOND_SAVE = """
 import os
-from dflash_pipeline.train import checkpoints
+from dflash_pipeline.train.run import checkpoints
 checkpoints.sync = lambda path: "0010" in str(path) and (os.truncate(path, 999), os.kill(os.getpid(), 9))
 """
 

@@ -16,9 +16,9 @@ import transformers
 from dflash import model as reference
 
 from dflash_pipeline.api import EvalSettings, UserError, evaluate, export
-from dflash_pipeline.train import checkpoints
-from dflash_pipeline.train.drafter_config import DrafterConfig
-from dflash_pipeline.train.serving import SavedDrafter
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.saved import SavedDrafter
+from dflash_pipeline.train.run import checkpoints
 from support import (
     PEERS,
     chat,

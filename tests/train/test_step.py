@@ -10,9 +10,9 @@ from torch.nn.attention import flex_attention as flex
 
 from dflash_pipeline.api import FeatureCache, UserError
 from dflash_pipeline.common.cache.entries import row_tokens
-from dflash_pipeline.train.attention import attend, block_mask, visibility
-from dflash_pipeline.train.packing import Packing, best_fit
-from dflash_pipeline.train.packs import draw_blocks
+from dflash_pipeline.train.compute.attention import attend, block_mask, visibility
+from dflash_pipeline.train.data.order import Packing, best_fit
+from dflash_pipeline.train.data.pack import draw_blocks
 from support import make_trainer, relative_error, step_gradients
 
 RULES = [(None, False), (40, True), (40, False), (3, False)]
@@ -99,7 +99,7 @@ def test_best_fit_leaves_little_padding():
 
 
 def test_each_epoch_has_every_sample_once_and_the_first_follows_the_shards(caches, monkeypatch):
-    monkeypatch.setattr("dflash_pipeline.train.packing.WINDOW", 10)
+    monkeypatch.setattr("dflash_pipeline.train.data.order.WINDOW", 10)
     packing = Packing([FeatureCache.open(caches(codec)) for codec in ("q8", "q4")], 128, seed=0)
     epochs = [[packing.plan(epoch * len(packing) + n) for n in range(len(packing))] for epoch in range(2)]
     for plans in epochs:

@@ -11,10 +11,10 @@ from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.storage.files import PARTIAL, local_path, replace_folder, write_atomic, writing
+from dflash_pipeline.train.model import saved as serving
+from dflash_pipeline.train.model.config import DrafterConfig
 
-from . import serving
 from .checkpoints import SERVED_FC, Checkpoint, best_first, list_checkpoints
-from .drafter_config import DrafterConfig
 from .report import render
 
 

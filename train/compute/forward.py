@@ -12,11 +12,11 @@ from dflash_pipeline.common.cache.encoding import Codec
 from dflash_pipeline.common.cache.entries import RowLayout, from_bytes
 from dflash_pipeline.common.cache.manifest import TRAINING
 from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.train.data.pack import Pack
+from dflash_pipeline.train.model.drafter import Drafter
 
 from .attention import block_mask, visibility
-from .drafter import Drafter
 from .loss import Labels, Loss, Outcome
-from .packs import Pack
 
 
 @dataclass(frozen=True)

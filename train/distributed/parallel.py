@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.common.workers.processes import Worker
-
-from .drafter import Drafter
+from dflash_pipeline.train.model.drafter import Drafter
 
 
 def assign_owners(model: Drafter, world: int) -> dict[str, int]:

@@ -15,8 +15,8 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.target.hub import model_folder
 
+from .config import DrafterConfig
 from .drafter import Drafter, empty_drafter
-from .drafter_config import DrafterConfig
 
 CONFIG, WEIGHTS, CARD, PROVENANCE = "config.json", "model.safetensors", "README.md", "training.json"
 TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # some trainers save copies of these

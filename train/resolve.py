@@ -12,13 +12,13 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location, flag
 from dflash_pipeline.common.storage.files import checksum, json_checksum, stream
 from dflash_pipeline.common.storage.store import open_store
+from dflash_pipeline.train.compute.loss import LossRecipe, paper_gamma
+from dflash_pipeline.train.compute.optimizer import Schedule
+from dflash_pipeline.train.data.order import Packing
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.saved import SavedDrafter
 
 from . import settings as defaults
-from .drafter_config import DrafterConfig
-from .loss import LossRecipe, paper_gamma
-from .optimizer import Schedule
-from .packing import Packing
-from .serving import SavedDrafter
 from .settings import TrainSettings
 
 

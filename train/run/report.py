@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 
 from dflash_pipeline.common.storage.files import write_atomic
+from dflash_pipeline.train.model.saved import serving_commands
+from dflash_pipeline.train.resolve import Job
 
-from .job import Job
 from .metrics import read_metrics
-from .serving import serving_commands
 
 MAX_POINTS = 400  # a longer curve is averaged down to this many
 CURVES = {

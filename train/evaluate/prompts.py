@@ -10,8 +10,7 @@ from dflash_pipeline.common.data.conversation import Conversation
 from dflash_pipeline.common.data.reader import Reader
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError, UserError
-
-from .settings import EvalSettings
+from dflash_pipeline.train.settings import EvalSettings
 
 
 @dataclass(frozen=True)

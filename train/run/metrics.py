@@ -10,8 +10,7 @@ from typing import Any
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.files import json_checksum, write_atomic, writing
-
-from .job import Job
+from dflash_pipeline.train.resolve import Job
 
 METRICS = "metrics.jsonl"
 

@@ -14,9 +14,8 @@ from transformers import DynamicCache
 
 from dflash_pipeline.common.target.weights import tapped, varying_lengths
 from dflash_pipeline.common.workers.devices import synchronize
-
-from .attention import visibility
-from .drafter import Drafter, Memory
+from dflash_pipeline.train.compute.attention import visibility
+from dflash_pipeline.train.model.drafter import Drafter, Memory
 
 
 @dataclass(frozen=True)

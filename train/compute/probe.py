@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.train.model.config import MAX_HEAD_SIZE
 
 from .attention import attend, block_mask, visibility
-from .drafter_config import MAX_HEAD_SIZE
 
 ROWS, BLOCKS, BLOCK, HEADS, KEY_HEADS = 512, 32, 16, 8, 2
 TOLERANCE = 0.02

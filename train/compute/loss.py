@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .drafter import Drafter
+from dflash_pipeline.train.model.drafter import Drafter
+
 from .head import Head
 
 CHUNK_ROWS = 2048

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import write_atomic
+from dflash_pipeline.train.resolve import Job
 
 from .checkpoints import FORMAT_VERSION, list_checkpoints
-from .job import Job
 
 RECORD = "run.json"
 

@@ -12,11 +12,11 @@ from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.weights import load_config, load_model, stop_tokens
 from dflash_pipeline.common.workers.devices import device_groups
+from dflash_pipeline.train.model.drafter import Drafter
+from dflash_pipeline.train.model.saved import SavedDrafter
+from dflash_pipeline.train.settings import EvalSettings
 
-from .drafter import Drafter
 from .prompts import Prompt, from_cache, from_data
-from .serving import SavedDrafter
-from .settings import EvalSettings
 from .speculation import Decoded, decode, verifying_seconds
 
 SHORTEST_CONTEXT_BAND = 256

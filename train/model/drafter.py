@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import attend
-from .drafter_config import DrafterConfig
+from dflash_pipeline.train.compute.attention import attend
+
+from .config import DrafterConfig
 
 INIT_STD = 0.02
 Rope = tuple[Tensor, Tensor]  # cosines and sines, [context rows + slots, 1, head size / 2]

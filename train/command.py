@@ -12,15 +12,15 @@ from dflash_pipeline.common.storage.files import locked
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.fp8 import require_fp8
 from dflash_pipeline.common.workers.processes import from_leader, is_leader, run_workers, world_size
+from dflash_pipeline.train.compute.optimizer import is_matrix
+from dflash_pipeline.train.model.drafter import empty_drafter
+from dflash_pipeline.train.run.checkpoints import Checkpoint, resume_point
+from dflash_pipeline.train.run.export import Exported, export
+from dflash_pipeline.train.run.folder import RECORD, continuing, write_record
+from dflash_pipeline.train.run.report import write_report
 
-from . import loop
-from .checkpoints import Checkpoint, resume_point
-from .drafter import empty_drafter
-from .exporting import Exported, export
-from .job import Job, resolve
-from .optimizer import is_matrix
-from .record import RECORD, continuing, write_record
-from .report import write_report
+from .resolve import Job, resolve
+from .run import loop
 from .settings import TrainSettings
 
 LOCK = ".lock"

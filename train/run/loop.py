@@ -17,15 +17,15 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import synchronize
 from dflash_pipeline.common.workers.processes import Worker, on_stop_signal
+from dflash_pipeline.train.data.pack import Pack
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.resolve import Job
 
 from . import checkpoints
 from .checkpoints import Checkpoint, State
-from .job import Job
+from .folder import RECORD
 from .metrics import MetricsLog
-from .packs import Pack
-from .record import RECORD
 from .report import write_report
-from .team import Team
 from .trainer import Trainer
 
 MAX_SKIPPED_IN_A_ROW = 10

@@ -17,9 +17,9 @@ from dflash_pipeline.common.cache.entries import row_tokens
 from dflash_pipeline.common.cache.manifest import LENGTH, TRAINING
 from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.errors import Interrupted
+from dflash_pipeline.train.compute.attention import TILE
 
-from .attention import TILE
-from .packing import PackPlan
+from .order import PackPlan
 
 READERS, READ_AHEAD = 3, 4
 FOLLOW_SECONDS = 0.5

@@ -16,18 +16,18 @@ from dflash_pipeline.common.storage.files import json_checksum
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
+from dflash_pipeline.train.compute.forward import Decoding, PackStep
+from dflash_pipeline.train.compute.head import Head
+from dflash_pipeline.train.compute.loss import Loss
+from dflash_pipeline.train.compute.optimizer import Optimizer
+from dflash_pipeline.train.data.order import Packing, PackPlan
+from dflash_pipeline.train.data.pack import Pack, PackReader, PackShape
+from dflash_pipeline.train.distributed.parallel import Replicated, Sharded
+from dflash_pipeline.train.distributed.team import WAITING, Team
+from dflash_pipeline.train.model.drafter import empty_drafter, initial_weight
+from dflash_pipeline.train.resolve import Job
 
 from .checkpoints import FEATURE_SCALE, SERVED_FC, Checkpoint
-from .drafter import empty_drafter, initial_weight
-from .head import Head
-from .job import Job
-from .loss import Loss
-from .optimizer import Optimizer
-from .packing import Packing, PackPlan
-from .packs import Pack, PackReader, PackShape
-from .parallel import Replicated, Sharded
-from .step import Decoding, PackStep
-from .team import WAITING, Team
 
 CLIP_NORM = 1.0
 

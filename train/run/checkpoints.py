@@ -29,8 +29,7 @@ from dflash_pipeline.common.storage.files import (
     write_atomic,
     writing,
 )
-
-from .team import Team
+from dflash_pipeline.train.distributed.team import Team
 
 FORMAT_VERSION = 1
 CHECKPOINTS, STATE = "checkpoints", "state.json"

@@ -1,0 +1,1 @@
+"""`dflash eval`: what drafters gain in real speculative decoding."""

@@ -1,0 +1,1 @@
+"""The drafter: its layers, a file for each architecture, its config, and drafters saved by anyone."""

@@ -13,7 +13,7 @@ from shapes import clock, default_device, ragged_lengths, report
 
 from dflash_pipeline.api import TrainSettings
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.data.order import WINDOW, best_fit
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.resolve import resolve
@@ -28,7 +28,7 @@ from dflash_pipeline.train.run.trainer import Trainer
 def main(cache: Path, precision: str, steps: int) -> None:
     job, device = resolve(TrainSettings(cache=[cache], out="unused", steps=1000, precision=precision)), default_device()
     compiler, started = Compiler.for_device(device, precision), clock()
-    trainer = Trainer(job, Team(Worker(0, 1, [str(device)]), patience=600), compiler)
+    trainer = Trainer(job, Team(Worker(0, 1, [str(device)]), stall_timeout=600), compiler)
     began = clock()
     with compiler.warmed(trainer.warm_up):
         report(precision=precision, load_seconds=began - started, warm_up_seconds=clock() - began)

@@ -19,7 +19,8 @@ from shapes import report, target_config
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache
 from dflash_pipeline.cli.demo import DATA, TARGET
-from dflash_pipeline.common.workers.processes import Worker, cores
+from dflash_pipeline.common.workers.processes import cores
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.extract.fill.worker import fill
 from dflash_pipeline.extract.plan.planner import Job
 from dflash_pipeline.train.data.order import WINDOW

@@ -14,7 +14,7 @@ from shapes import ragged_lengths, report
 from dflash_pipeline.common.cache.encoding import encoded_bytes
 from dflash_pipeline.common.cache.entries import RowLayout
 from dflash_pipeline.common.cache.shard import CHUNK_ROWS, CRC_BYTES, Shard, whole_chunks
-from dflash_pipeline.common.storage.store import FolderStore
+from dflash_pipeline.common.storage.folder import FolderStore
 
 SHARDS, SAMPLES_IN_A_SHARD, ROUNDS = 4, 26, 5
 ROW_BYTES = RowLayout(32).features_at + encoded_bytes("q8", 5, 5120)

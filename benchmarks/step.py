@@ -37,7 +37,7 @@ Step = tuple[torch.nn.Module, Callable[[], object]]
 def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_fp8: bool, sparse: bool) -> Step:
     device, layout, model = features.device, RowLayout(1), Drafter(config)
     if use_fp8:
-        fp8.convert_layers(model.layers)
+        fp8.convert_projections(model.layers)
     embedding, head = (0.02 * torch.randn(config.vocabulary, config.hidden) for _ in range(2))
     compiler, codec = Compiler.for_device(device, "fp8" if use_fp8 else "bf16"), Codec("bf16", 0, 0, {}, device)
     loss = Loss(model, Head(head, compiler, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0))

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.files import local_path
+from dflash_pipeline.common.settings import Location, local_path
 from dflash_pipeline.common.workers.devices import parse_devices
 from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.settings import ExtractSettings

@@ -9,7 +9,8 @@ import torch
 
 from dflash_pipeline.common.console import human_size, say
 from dflash_pipeline.common.workers.devices import parse_devices
-from dflash_pipeline.common.workers.processes import Worker, run_workers
+from dflash_pipeline.common.workers.processes import run_workers
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.compute.probe import TOLERANCE, probe
 
 PACKAGES = ("dflash-pipeline", "torch", "transformers", "zarr", "datasets")

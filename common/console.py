@@ -1,14 +1,18 @@
 """What people read while a command runs. All of it goes to stderr."""
 
 import logging
+import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
+import rich.filesize
+import rich.progress
+from rich.console import Console
+
 PLAIN_LINE_SECONDS = 30
-SIZE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 
 
 def say(message: str) -> None:
@@ -21,34 +25,56 @@ def quiet_libraries() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def human_size(size: float) -> str:
-    power = min(len(f"{size:.0f}") - 1, 15) // 3
-    return f"{size / 1000**power:.{1 if power else 0}f} {SIZE_UNITS[power]}"
+def human_size(size: int) -> str:
+    return rich.filesize.decimal(size)
+
+
+class Progress:
+    """A bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(self, title: str, total: int | None, unit: str, start: int, plain_lines: bool) -> None:
+        self.title = title
+        self.total = total
+        self.unit = unit
+        self.start = start
+        self.plain_lines = plain_lines
+        self.began = time.monotonic()
+        self.last_line = -math.inf
+        self.bar = rich.progress.Progress(
+            rich.progress.TextColumn(title),
+            rich.progress.BarColumn(None),
+            rich.progress.TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            expand=True,
+            redirect_stdout=False,
+        )
+        self.task = self.bar.add_task("", total=total, completed=start)
+
+    def update(self, done: int, note: str = "") -> None:
+        parts = [self._count(done), note, self._time_left(done)]
+        text = ", ".join(part for part in parts if part)
+        self.bar.update(self.task, completed=done, description=text)
+        line_is_due = done == self.total or time.monotonic() - self.last_line > PLAIN_LINE_SECONDS
+        if self.plain_lines and line_is_due:
+            say(f"{self.title}: {text}")
+            self.last_line = time.monotonic()
+
+    def _count(self, done: int) -> str:
+        if self.total:
+            return f"{done:,}/{self.total:,} {self.unit}"
+        return f"{done:,} {self.unit}"
+
+    def _time_left(self, done: int) -> str:
+        if not self.total or not self.start < done < self.total:
+            return ""
+        seconds_each = (time.monotonic() - self.began) / (done - self.start)
+        return f"{timedelta(seconds=round(seconds_each * (self.total - done)))} left"
 
 
 @contextmanager
-def progress(title: str, total: int | None, unit: str, start: int = 0, show: bool = True) -> Iterator[Callable]:
-    """Yields `update(done, note="")`: a bar on a terminal, and a plain line now and then anywhere else."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    began, last_line = time.monotonic(), -float("inf")
-    terminal = show and sys.stderr.isatty()
-    columns = TextColumn(title), BarColumn(None), TextColumn("{task.description}", markup=False)
-
-    def update(done: int, note: str = "") -> None:
-        nonlocal last_line
-        now = time.monotonic()
-        parts = [f"{done:,}/{total:,} {unit}" if total else f"{done:,} {unit}", note]
-        if total and start < done < total:
-            parts.append(f"{timedelta(seconds=round((now - began) * (total - done) / (done - start)))} left")
-        text = ", ".join(filter(None, parts))
-        bar.update(task, completed=done, description=text)
-        if show and not terminal and (done == total or now - last_line > PLAIN_LINE_SECONDS):
-            say(f"{title}: {text}")
-            last_line = now
-
-    bar = Progress(*columns, console=Console(stderr=True), expand=True, redirect_stdout=False)
-    task = bar.add_task("", total=total, completed=start)
-    with bar if terminal else nullcontext():
-        yield update
+def show_progress(title: str, total: int | None, unit: str, start: int = 0, visible: bool = True) -> Iterator[Progress]:
+    """`start` is how much was done before this command began."""
+    on_terminal = sys.stderr.isatty()
+    progress = Progress(title, total, unit, start, plain_lines=visible and not on_terminal)
+    with progress.bar if visible and on_terminal else nullcontext():
+        yield progress

@@ -16,12 +16,17 @@ class RowError(Exception):
     """One row of the data is unusable. The other rows go on."""
 
 
-def refuse_changes(place: str, recorded: Mapping[str, Any], current: Mapping[str, Any], remedy: str) -> None:
-    """Raises if anything that `place` was started with differs now. Settings newer than the record pass."""
+def first_line(error: BaseException) -> str:
+    """The cause in a library's error, without the pages of advice that often follow it."""
+    return str(error).partition("\n")[0]
+
+
+def refuse_changes(place: str, before: Mapping[str, Any], now: Mapping[str, Any], remedy: str) -> None:
+    """Raises if anything that `place` was started with differs now. Only names that both sides have are compared."""
     changes = [
-        f"  {name.replace('_', '-')}: was {recorded[name]!r}, now {value!r}"
-        for name, value in current.items()
-        if name in recorded and recorded[name] != value
+        f"  {name.replace('_', '-')}: was {before[name]!r}, now {value!r}"
+        for name, value in now.items()
+        if name in before and before[name] != value
     ]
     if changes:
         raise UserError("\n".join([f"{place} was started differently. These changed:", *changes, remedy]))

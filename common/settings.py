@@ -21,6 +21,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def local_path(location: Location, option: str) -> str:
+    path = os.fspath(location)
+    if "://" in path:
+        raise UserError(f"{option} must be a local path, not {path}. Only caches can be on object storage.")
+    return os.path.expanduser(path)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Checks ranges and choices, and turns paths into strings and a lone value into a sequence of one."""

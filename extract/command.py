@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.cache.summary import CacheSummary, agreement, describe_agreement, inspect
-from dflash_pipeline.common.console import progress, say
+from dflash_pipeline.common.console import say, show_progress
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.workers.devices import device_groups
-from dflash_pipeline.common.workers.processes import from_leader, is_leader, launched, run_workers, world_size
+from dflash_pipeline.common.workers.processes import run_workers
+from dflash_pipeline.common.workers.ranks import from_leader, is_leader, launched, world_size
 from dflash_pipeline.extract.fill.worker import fill
 from dflash_pipeline.extract.plan.planner import Job
 
@@ -53,7 +54,7 @@ def _watching(cache: FeatureCache, pending: list[int], world: int) -> Iterator[N
     def watch() -> None:
         done, share = start, None
         began = recorded = time.monotonic()
-        with progress("Extracting", total, "tokens", start) as update:
+        with show_progress("Extracting", total, "tokens", start) as progress:
             while any(queues) and not failed.is_set():
                 if not finished.is_set():
                     recorded = time.monotonic()
@@ -68,7 +69,7 @@ def _watching(cache: FeatureCache, pending: list[int], world: int) -> Iterator[N
                     if share is None and any(queues) and (share := agreement(cache)) is not None:
                         say(describe_agreement(share))
                 if done > before:
-                    update(done, f"{(done - start) / (time.monotonic() - began):,.0f} a second")
+                    progress.update(done, f"{(done - start) / (time.monotonic() - began):,.0f} a second")
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

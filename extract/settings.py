@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.settings import DataSettings, Location, option
-from dflash_pipeline.common.storage.files import local_path
+from dflash_pipeline.common.settings import DataSettings, Location, local_path, option
 
 DEFAULT_CODEC = "q8"
 

@@ -19,7 +19,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 from dflash_pipeline.api import ExtractSettings, TrainSettings, extract, train
 from dflash_pipeline.cli.main import main
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.resolve import resolve
 from dflash_pipeline.train.run.metrics import read_metrics
@@ -152,7 +152,7 @@ def make_trainer(cache, backend=None, device="cpu", **options):
     """Its weights are random throughout, so that parts which start as no change count too."""
     job = resolve(TrainSettings(cache=cache, out="unused", **TINY_RUN | options))
     compiler = Compiler(backend) if backend else Compiler.for_device(torch.device(device), job.settings.precision)
-    trainer = Trainer(job, Team(Worker(0, 1, [device]), patience=600), compiler)
+    trainer = Trainer(job, Team(Worker(0, 1, [device]), stall_timeout=600), compiler)
     generator = torch.Generator().manual_seed(0)
     for name, master in trainer.optimizer.masters.items():
         master.copy_(0.1 * torch.randn(master.shape, generator=generator) + name.endswith(("norm.weight", "kernel")))

@@ -114,7 +114,8 @@ def test_the_gpu_casts_to_fp8_as_the_cpu_does(shape, dtype):
     x = (10 * torch.randn(shape)).bfloat16()
     x[0, 0] = torch.finfo(dtype).max / 4  # a scale that is a power of two leaves nothing to the division's rounding
     for ours, plain in zip(fp8.cast(x.cuda(), dtype), fp8.cast(x, dtype)):
-        assert ours.is_contiguous() and ours.float().cpu().equal(plain.float())
+        assert ours.values.is_contiguous() and ours.values.float().cpu().equal(plain.values.float())
+        assert ours.scale.cpu().equal(plain.scale)
 
 
 @pytest.mark.parametrize("name", ["q8", "q4", "q2", "pca"])

@@ -11,7 +11,8 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.files import locked
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.fp8 import require_fp8
-from dflash_pipeline.common.workers.processes import from_leader, is_leader, run_workers, world_size
+from dflash_pipeline.common.workers.processes import run_workers
+from dflash_pipeline.common.workers.ranks import from_leader, is_leader, world_size
 from dflash_pipeline.train.compute.optimizer import is_matrix
 from dflash_pipeline.train.model.drafter import empty_drafter
 from dflash_pipeline.train.run.checkpoints import Checkpoint, resume_point

@@ -10,7 +10,8 @@ from dflash_pipeline.common.cache.reader import FeatureCache, damage_error, read
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location, flag
-from dflash_pipeline.common.storage.files import checksum, json_checksum, stream
+from dflash_pipeline.common.storage.checksums import checksum, json_checksum
+from dflash_pipeline.common.storage.files import stream
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.train.compute.loss import LossRecipe, paper_gamma
 from dflash_pipeline.train.compute.optimizer import Schedule

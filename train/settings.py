@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.settings import DATA_HELP, DEVICES_HELP, DataSettings, Location, Settings, option
-from dflash_pipeline.common.storage.files import local_path
+from dflash_pipeline.common.settings import (
+    DATA_HELP,
+    DEVICES_HELP,
+    DataSettings,
+    Location,
+    Settings,
+    local_path,
+    option,
+)
 
 DRAFT_LAYERS, BLOCK_SIZE, EPOCHS = 5, 16, 3
 DSPARK_L1 = 0.9

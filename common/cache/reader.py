@@ -13,11 +13,11 @@ import torch
 from numcodecs import Blosc
 from torch import Tensor
 
-from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.console import show_progress
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.files import checksum, json_checksum
-from dflash_pipeline.common.storage.store import Store, open_store, read
+from dflash_pipeline.common.storage.checksums import checksum, json_checksum
+from dflash_pipeline.common.storage.store import Store, open_store, read_whole
 
 from . import manifest as layout
 from .encoding import Codec
@@ -47,10 +47,12 @@ def file_record(parts: Sequence[Any]) -> dict[str, Any]:
 def read_manifest(store: Store, key: str = layout.ROOT) -> Manifest | None:
     """None if no cache has been planned there."""
     try:
-        attributes = json.loads(read(store, key))["attributes"]
+        attributes = json.loads(read_whole(store, key))["attributes"]
         content = attributes[layout.ATTRIBUTE]
         if content["version"] > layout.FORMAT_VERSION:
-            raise UserError(f"{store.url} has cache format {content['version']}. Upgrade dflash-pipeline to read it.")
+            raise UserError(
+                f"{store.url} has cache format {content['version']}. Upgrade dflash-pipeline to read_whole it."
+            )
         if attributes["xxh3"] != json_checksum(content):
             raise ValueError("wrong checksum")
     except FileNotFoundError:
@@ -174,7 +176,7 @@ class FeatureCache:
     def record(self, key: str) -> dict[str, Any]:
         self._require_done(key)
         try:
-            record = self.manifest.files.get(key) or json.loads(read(self.store, record_key(key)))
+            record = self.manifest.files.get(key) or json.loads(read_whole(self.store, record_key(key)))
             if not {"size", "xxh3"} <= set(record):
                 raise ValueError("incomplete")
         except (ValueError, TypeError):
@@ -184,7 +186,7 @@ class FeatureCache:
     def read(self, key: str) -> bytes:
         record = self.record(key)
         try:
-            data = read(self.store, key)
+            data = read_whole(self.store, key)
         except FileNotFoundError:
             raise damage_error(self.url, {key: "missing"}) from None
         if file_record([data])["xxh3"] != record["xxh3"]:
@@ -223,10 +225,13 @@ class FeatureCache:
             except (DamagedCache, OSError):
                 return "it or its record is unreadable"
 
-        with ThreadPoolExecutor(READERS) as pool, progress("Verifying", len(keys), "files", show=deep) as update:
+        with (
+            ThreadPoolExecutor(READERS) as pool,
+            show_progress("Verifying", len(keys), "files", visible=deep) as progress,
+        ):
             for done, (key, found) in enumerate(zip(keys, (pool.map if deep else map)(fault, keys)), 1):
                 if found:
                     faults[key] = found
                 if deep:
-                    update(done)
+                    progress.update(done)
         return faults

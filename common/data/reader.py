@@ -10,7 +10,7 @@ from itertools import islice
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.settings import DataSettings
-from dflash_pipeline.common.storage.files import checksum
+from dflash_pipeline.common.storage.checksums import checksum
 
 from .conversation import FORM_COLUMNS, KNOWN_COLUMNS, Conversation, Rendered, Tokenized, column_name, parse_row
 from .sources import Content, find_sources

@@ -7,7 +7,7 @@ import numpy as np
 
 from dflash_pipeline.common.cache.entries import token_words
 from dflash_pipeline.common.errors import RowError
-from dflash_pipeline.common.storage.files import checksum
+from dflash_pipeline.common.storage.checksums import checksum
 
 from .conversation import END_THINK, Conversation, Message, Tokenized
 from .template import ChatTemplate

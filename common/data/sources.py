@@ -16,7 +16,8 @@ import pyarrow as pa
 from dflash_pipeline.common.cache.manifest import LOCK
 from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.files import checksum, stream
+from dflash_pipeline.common.storage.checksums import checksum
+from dflash_pipeline.common.storage.files import stream
 from dflash_pipeline.common.target.hub import is_hub_name
 
 MAX_ROW_CHARS = 64 << 20

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.settings import DataSettings
-from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.target.weights import load_tokenizer
 
 from .conversation import Conversation, Message, parse_message

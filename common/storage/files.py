@@ -1,7 +1,6 @@
-"""Local files that survive a crash: atomic writes, checksums and locks."""
+"""Local files that survive a crash: atomic writes and locks, and advice when the disk fails."""
 
 import fcntl
-import json
 import os
 import shutil
 import uuid
@@ -10,29 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from dflash_pipeline.common.errors import UserError
 
 PARTIAL = ".partial"
 READ_BYTES = 8 << 20
-
-
-def checksum(parts: Iterable[Any]) -> str:
-    """XXH3 of byte buffers. A CRC would not do: over chunks that end in their own CRC, it ignores their content."""
-    state = xxhash.xxh3_64()
-    for part in parts:
-        state.update(part)
-    return state.hexdigest()
-
-
-def json_checksum(content: Any) -> str:
-    return checksum([json.dumps(content, sort_keys=True).encode()])
+Bytes = Any  # bytes, or a contiguous uint8 array, which is written without a copy
 
 
 def stream(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from iter(lambda: file.read(READ_BYTES), b"")
+        while piece := file.read(READ_BYTES):
+            yield piece
 
 
 def sync(path: Path) -> None:
@@ -41,12 +28,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def local_path(location: str | os.PathLike[str], option: str) -> str:
-    if "://" in (path := os.fspath(location)):
-        raise UserError(f"{option} must be a local path, not {path}. Only caches can be on object storage.")
-    return os.path.expanduser(path)
 
 
 @contextmanager
@@ -73,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomic(path: Path, parts: Iterable[Any]) -> None:
+def write_atomic(path: Path, parts: Iterable[Bytes]) -> None:
     """After a crash at any point, `path` is either as it was or complete."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     with writing(path):

@@ -1,4 +1,4 @@
-"""A cache on S3-compatible storage. The endpoint and keys come from the AWS_* environment variables."""
+"""A store on S3-compatible storage. The endpoint and keys come from the AWS_* environment variables."""
 
 import os
 import threading
@@ -13,7 +13,9 @@ import numpy as np
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.errors import UserError, first_line
+
+from .files import Bytes
 
 LEASE_SECONDS = 15
 
@@ -21,7 +23,8 @@ LEASE_SECONDS = 15
 class BucketStore:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and "AWS_ACCESS_KEY_ID" not in os.environ:
+        has_instance_keys = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
+        if "AWS_ACCESS_KEY_ID" not in os.environ and not has_instance_keys:
             raise UserError(f"There are no keys for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
         with self._reaching():
@@ -31,13 +34,17 @@ class BucketStore:
                 client_options={"allow_http": endpoint.startswith("http://"), "timeout": "600s"},
             )
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Another process makes its own client, so that no key travels in a pickle."""
+        return BucketStore, (self.url,)
+
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         try:
             yield
         except BaseError as error:
             raise UserError(
-                f"Cannot use {self.url}: {str(error).splitlines()[0]}\nCheck that the bucket exists, and "
+                f"Cannot use {self.url}: {first_line(error)}\nCheck that the bucket exists, and "
                 "AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from error
 
@@ -45,25 +52,30 @@ class BucketStore:
         with self._reaching():
             yield from map(bytes, self.client.get(key).stream())
 
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[np.ndarray]]) -> Iterator[int]:
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[int]:
+        """One request serves all the groups."""
         buffers = list(chain.from_iterable(groups))
-        yield from repeat(self._fill(key, offset, buffers), len(groups))
+        data, file_size = self._read_range(key, offset, offset + sum(buffer.nbytes for buffer in buffers))
+        for buffer in buffers:
+            piece = data[: buffer.nbytes]
+            buffer[: len(piece)] = piece
+            data = data[buffer.nbytes :]
+        yield from repeat(file_size, len(groups))
 
-    def _fill(self, key: str, offset: int, buffers: list[np.ndarray]) -> int:
+    def _read_range(self, key: str, start: int, stop: int) -> tuple[np.ndarray, int]:
+        """As much of the range as the file has, and the size of the whole file."""
         with self._reaching():
             try:
-                reply = self.client.get(key, options={"range": (offset, offset + sum(b.nbytes for b in buffers))})
+                reply = self.client.get(key, options={"range": (start, stop)})
             except BaseError:
-                if (size := self.client.head(key)["size"]) <= offset:  # truncated before the range
-                    return size
+                file_size = self.client.head(key)["size"]
+                if file_size <= start:
+                    return np.empty(0, np.uint8), file_size
                 raise
-            size, data = reply.meta["size"], np.frombuffer(memoryview(reply.bytes()), np.uint8)
-        for buffer in buffers:
-            piece, data = data[: buffer.nbytes], data[buffer.nbytes :]
-            buffer[: len(piece)] = piece
-        return size
+            file_size = reply.meta["size"]
+            return np.frombuffer(memoryview(reply.bytes()), np.uint8), file_size
 
-    def write(self, key: str, parts: Iterable[Any]) -> None:
+    def write(self, key: str, parts: Iterable[Bytes]) -> None:
         with self._reaching():
             self.client.put(key, b"".join(parts))
 
@@ -90,27 +102,9 @@ class BucketStore:
 
         Releasing empties it. Like a folder's lock file it stays, and marks the place as a cache.
         """
-
-        def claim(mode: Any) -> None:
-            self.client.put(key, uuid.uuid4().bytes, mode=mode)
-
-        def renew() -> None:
-            while not released.wait(LEASE_SECONDS / 5):
-                with suppress(BaseError):  # the next renewal may get through
-                    claim("overwrite")
-
-        with self._reaching():
-            try:
-                claim("create")
-            except (AlreadyExistsError, PreconditionError):
-                seen = self.client.head(key)
-                time.sleep(LEASE_SECONDS if seen["size"] else 0)
-                try:
-                    claim({"e_tag": seen["e_tag"]})
-                except (PreconditionError, FileNotFoundError):
-                    raise UserError(busy) from None
+        self._take_lease(key, busy)
         released = threading.Event()
-        renewer = threading.Thread(target=renew, daemon=True)
+        renewer = threading.Thread(target=self._renew_lease, args=[key, released], daemon=True)
         renewer.start()
         try:
             yield
@@ -118,3 +112,24 @@ class BucketStore:
             released.set()
             renewer.join()
             self.write(key, [])
+
+    def _take_lease(self, key: str, busy: str) -> None:
+        with self._reaching():
+            with suppress(AlreadyExistsError, PreconditionError):
+                self._write_lease(key, "create")
+                return
+            seen = self.client.head(key)
+            if seen["size"]:  # it was not released, so see whether anyone renews it
+                time.sleep(LEASE_SECONDS)
+            try:
+                self._write_lease(key, {"e_tag": seen["e_tag"]})
+            except (PreconditionError, FileNotFoundError):
+                raise UserError(busy) from None
+
+    def _renew_lease(self, key: str, released: threading.Event) -> None:
+        while not released.wait(LEASE_SECONDS / 5):
+            with suppress(BaseError):  # the next renewal may get through
+                self._write_lease(key, "overwrite")
+
+    def _write_lease(self, key: str, mode: Any) -> None:
+        self.client.put(key, uuid.uuid4().bytes, mode=mode)

@@ -1,18 +1,16 @@
-"""Where a cache's files live: a folder, or a bucket (s3.py). Keys are relative paths with slashes."""
+"""Where a cache's files live: a folder or a bucket. Keys are relative paths with slashes."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
 
 from . import files
+from .files import Bytes
+from .folder import FolderStore
 
 
 class Store(Protocol):
@@ -21,10 +19,10 @@ class Store(Protocol):
     def stream(self, key: str) -> Iterator[bytes]:
         """The file's bytes in pieces. Like `read_into`, raises FileNotFoundError if there is none."""
 
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[np.ndarray]]) -> Iterator[int]:
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[int]:
         """Fills the groups of buffers in turn. After each it yields the size of the whole file."""
 
-    def write(self, key: str, parts: Iterable[Any]) -> None:
+    def write(self, key: str, parts: Iterable[Bytes]) -> None:
         """Writes atomically and durably."""
 
     def exists(self, key: str) -> bool: ...
@@ -34,57 +32,11 @@ class Store(Protocol):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of every file below a folder, by key."""
 
-    def free_bytes(self) -> int | None: ...
-
-    def lock(self, key: str, busy: str) -> AbstractContextManager[None]: ...
-
-
-class FolderStore:
-    def __init__(self, path: str) -> None:
-        self.root = Path(path).expanduser().absolute()
-        self.url = str(self.root)
-        if self.root.is_file():
-            raise UserError(f"{path} is a file, and a cache is a folder.")
-
-    def stream(self, key: str) -> Iterator[bytes]:
-        return files.stream(self.root / key)
-
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Any]]) -> Iterator[int]:
-        descriptor = os.open(f"{self.url}/{key}", os.O_RDONLY)
-        try:
-            size = os.fstat(descriptor).st_size
-            for group in groups:
-                offset += os.preadv(descriptor, group, offset)
-                yield size
-        finally:
-            os.close(descriptor)
-
-    def write(self, key: str, parts: Iterable[Any]) -> None:
-        files.write_atomic(self.root / key, parts)
-
-    def exists(self, key: str) -> bool:
-        with files.reading(self.root / key):
-            return (self.root / key).is_file()
-
-    def delete(self, key: str) -> None:
-        with files.writing(self.root / key):
-            (self.root / key).unlink(missing_ok=True)
-
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        found = {}
-        for parent, _, names in os.walk(self.root / folder, followlinks=True):
-            for path in (f"{parent}/{name}" for name in names):
-                try:
-                    found[path[len(self.url) + 1 :]] = os.stat(path).st_size
-                except FileNotFoundError:  # a running extraction has just renamed it
-                    continue
-        return found
-
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+    def free_bytes(self) -> int | None:
+        """None where there is no limit, or no telling."""
 
     def lock(self, key: str, busy: str) -> AbstractContextManager[None]:
-        return files.locked(self.root / key, busy)
+        """Keeps other commands out until the context ends. Raises the message `busy` if one is in."""
 
 
 def open_store(location: Location) -> Store:
@@ -98,6 +50,6 @@ def open_store(location: Location) -> Store:
     return FolderStore(url)
 
 
-def read(store: Store, key: str) -> bytes:
+def read_whole(store: Store, key: str) -> bytes:
     with files.reading(f"{store.url}/{key}"):
         return b"".join(store.stream(key))

@@ -14,7 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.files import checksum, json_checksum, stream
+from dflash_pipeline.common.storage.checksums import checksum, json_checksum
+from dflash_pipeline.common.storage.files import stream
 from dflash_pipeline.common.workers.devices import compute_dtype
 
 from .hub import model_folder

@@ -10,7 +10,8 @@ TILE = 128  # which takes 32 KB of shared memory
 
 def both_layouts(x: Tensor, scale: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     height, width = x.shape
-    rows, columns = x.new_empty(height, width, dtype=dtype), x.new_empty(width, height, dtype=dtype)
+    rows = x.new_empty(height, width, dtype=dtype)
+    columns = x.new_empty(width, height, dtype=dtype)
     tiles = triton.cdiv(width, TILE), triton.cdiv(height, TILE)
     with torch.cuda.device(x.device):
         _cast_tile[tiles](x, scale, rows, columns, height, width, TILE, num_warps=8)

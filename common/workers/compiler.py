@@ -17,15 +17,22 @@ MAX_VARIANTS = 64  # of one function: a codec for each cache, say. Past its limi
 class Compiler:
     def __init__(self, backend: str | None, fast_math: bool = False) -> None:
         """Without a backend, functions run as they are, still on one thread. `fast_math` takes the GPU's own exp."""
-        self.backend, self.owner = backend, threading.current_thread()
+        self.backend = backend
+        self.owner = threading.current_thread()
         self.options: dict[str, Any] | None = {"use_fast_math": True} if fast_math else None
 
     @classmethod
     def for_device(cls, device: torch.device, precision: str) -> "Compiler":
-        return cls("inductor", fast_math=precision == "fp8") if device.type == "cuda" else cls(None)
+        if device.type == "cuda":
+            return cls("inductor", fast_math=precision == "fp8")
+        return cls(None)
+
+    @property
+    def compiles(self) -> bool:
+        return self.backend is not None
 
     def __call__(self, function: Callable) -> Callable:
-        if self.backend:
+        if self.backend is not None:
             function = torch.compile(
                 function, fullgraph=True, dynamic=False, backend=self.backend, options=self.options
             )
@@ -37,7 +44,8 @@ class Compiler:
         return guarded
 
     def require_owner(self) -> None:
-        if (caller := threading.current_thread()) is not self.owner:
+        caller = threading.current_thread()
+        if caller is not self.owner:
             raise RuntimeError(
                 f"The thread {caller.name} called code that belongs to the thread {self.owner.name}. PyTorch's "
                 "compiler is not safe across threads: give each device a process of its own."
@@ -47,7 +55,7 @@ class Compiler:
     def warmed(self, warm_up: Callable[[], None]) -> Iterator[None]:
         """Runs `warm_up`, after which compiling anything is an error. Backward passes stay on this thread too."""
         with torch.autograd.set_multithreading_enabled(False):
-            if not self.backend:
+            if not self.compiles:
                 warm_up()
                 yield
                 return

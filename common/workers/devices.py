@@ -1,6 +1,7 @@
-"""The --devices option."""
+"""The --devices option, and what differs between a GPU and the CPU."""
 
 import re
+import resource
 
 import torch
 
@@ -14,12 +15,7 @@ def parse_devices(spec: str | None) -> list[str]:
     parts = [part.strip() for part in spec.lower().split(",")]
     if set(parts) == {"cpu"}:
         return parts
-    numbers: list[int] = []
-    for part in parts:
-        match = re.fullmatch(r"(?:cuda:)?(\d{1,4})(?:-(\d{1,4}))?", part)
-        if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
-            raise UserError(f"Cannot read --devices {spec!r}. Write it like 0-4, 5,6,7, cpu or cpu,cpu,cpu.")
-        numbers += span
+    numbers = [number for part in parts for number in _gpu_numbers(part, spec)]
     if len(set(numbers)) < len(numbers):
         raise UserError(f"--devices {spec} names a GPU twice.")
     if max(numbers) >= visible:
@@ -28,6 +24,16 @@ def parse_devices(spec: str | None) -> list[str]:
             "Choose others, or --devices cpu; `dflash doctor` lists them."
         )
     return [f"cuda:{number}" for number in numbers]
+
+
+def _gpu_numbers(part: str, spec: str) -> range:
+    """One number, or a range such as 0-4."""
+    if match := re.fullmatch(r"(?:cuda:)?(?P<first>\d{1,4})(?:-(?P<last>\d{1,4}))?", part):
+        first = int(match["first"])
+        last = int(match["last"] or first)
+        if first <= last:
+            return range(first, last + 1)
+    raise UserError(f"Cannot read --devices {spec!r}. Write it like 0-4, 5,6,7, cpu or cpu,cpu,cpu.")
 
 
 def device_groups(spec: str | None, size: int = 1) -> list[list[str]]:
@@ -41,6 +47,13 @@ def device_groups(spec: str | None, size: int = 1) -> list[list[str]]:
 def compute_dtype(device: torch.device) -> torch.dtype:
     """float32 on the CPU, where bfloat16 products can be dozens of times slower."""
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on the device."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def synchronize(device: torch.device) -> None:

@@ -14,30 +14,39 @@ from torch import Tensor, nn
 from dflash_pipeline.common.errors import UserError
 
 ALIGNMENT = 16
-VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+VALUES = torch.float8_e4m3fn
+GRADIENTS = torch.float8_e5m2  # less precision, and more range
+
+
+class Operand(NamedTuple):
+    """A matrix in float8. Its true values are these times the scale."""
+
+    values: Tensor
+    scale: Tensor
 
 
 class Cast(NamedTuple):
     """Tensor cores read float8 only along the dimension that is summed, so a backward pass needs the transpose."""
 
-    rows: Tensor
-    columns: Tensor
-    scale: Tensor
-
-    def transposed(self) -> "Cast":
-        return Cast(self.columns, self.rows, self.scale)
+    plain: Operand
+    transposed: Operand
 
 
 def cast(x: Tensor, dtype: torch.dtype = VALUES) -> Cast:
     largest = torch.linalg.vector_norm(x.detach(), torch.inf, 1).amax()  # by rows, which fuses with what makes x
     scale = largest.float().clamp_min(1e-12) / torch.finfo(dtype).max
-    rows, columns = _both_layouts(x.detach(), scale, dtype)
-    return Cast(rows, columns, scale)
+    plain, transposed = _both_layouts(x.detach(), scale, dtype)
+    return Cast(Operand(plain, scale), Operand(transposed, scale))
 
 
-def product(a: Cast, rows: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """a @ b.T, given b's rows and scale. Fast accumulation errs by 0.4% over 17,408 terms: a tenth of the casts."""
-    return torch._scaled_mm(a.rows, rows.T, a.scale, scale, out_dtype=dtype, use_fast_accum=True)
+def product(a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
+    """a @ b.T. Fast accumulation errs by 0.4% over 17,408 terms, which is a tenth of what the casts do."""
+    return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=True)
+
+
+def fits(weight: Tensor) -> bool:
+    """Whether tensor cores take a matrix of this shape in float8."""
+    return all(size % ALIGNMENT == 0 for size in weight.shape)
 
 
 class Linear(nn.Module):
@@ -47,30 +56,33 @@ class Linear(nn.Module):
         self.held: Cast | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        flat, weight = x.flatten(0, -2), cast(self.weight) if self.held is None else self.held
-        return _Products.apply(flat, self.weight, *cast(flat), *weight).unflatten(0, x.shape[:-1])
+        flat = x.flatten(0, -2)
+        weight = cast(self.weight) if self.held is None else self.held
+        return _Products.apply(flat, self.weight, cast(flat), weight).unflatten(0, x.shape[:-1])
 
 
 class _Products(torch.autograd.Function):
+    """The first two arguments only receive the gradients. The arithmetic is on their casts."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _weight: Tensor, *casts: Tensor) -> Tensor:
-        inputs, weight = Cast(*casts[:3]), Cast(*casts[3:])
-        ctx.save_for_backward(inputs.columns, inputs.scale, weight.columns, weight.scale)
-        return product(inputs, weight.rows, weight.scale, x.dtype)
+    def forward(ctx: Any, x: Tensor, _weight: Tensor, small_x: Cast, small_weight: Cast) -> Tensor:
+        ctx.save_for_backward(*small_x.transposed, *small_weight.transposed)
+        return product(small_x.plain, small_weight.plain, x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, input_scale, weight, weight_scale = ctx.saved_tensors
-        small, dtype = cast(gradient, GRADIENTS), gradient.dtype
-        to_input = product(small, weight, weight_scale, dtype)
-        return to_input, product(small.transposed(), inputs, input_scale, dtype), *[None] * 6
+        x_values, x_scale, weight_values, weight_scale = ctx.saved_tensors
+        small_gradient = cast(gradient, GRADIENTS)
+        to_x = product(small_gradient.plain, Operand(weight_values, weight_scale), gradient.dtype)
+        to_weight = product(small_gradient.transposed, Operand(x_values, x_scale), gradient.dtype)
+        return to_x, to_weight, None, None
 
 
-def convert_layers(layers: nn.Module) -> None:
-    """`fc` stays as it is: an attention sink's features would take up the whole range."""
-    for name, weight in list(layers.named_parameters()):
-        if name.endswith("_proj.weight") and not any(size % ALIGNMENT for size in weight.shape):
-            layers.set_submodule(name.removesuffix(".weight"), Linear(weight))
+def convert_projections(module: nn.Module) -> None:
+    """Makes the attention's and the MLP's matrices below `module` compute in float8."""
+    for name, weight in list(module.named_parameters()):
+        if name.endswith("_proj.weight") and fits(weight):
+            module.set_submodule(name.removesuffix(".weight"), Linear(weight))
 
 
 @contextmanager

@@ -1,7 +1,6 @@
-"""One process per device, started here or by torchrun. No worker outlives the command that started it.
+"""One process for each device, started here or by torchrun. No worker outlives the command that started it.
 
 Workers are fresh interpreters, so a script that calls the library needs no `__main__` guard.
-They get torchrun's environment variables, which makes both ways of starting look the same from inside.
 """
 
 import os
@@ -12,100 +11,29 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import cache
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
 from dflash_pipeline.common.console import quiet_libraries, say
 from dflash_pipeline.common.errors import UserError
 
+from .ranks import Worker, launched, result_or_error, world_size
+from .signals import on_stop_signal
+
 T = TypeVar("T")
-FOREVER = timedelta(days=365)
 GRACE_SECONDS = 2  # for the first cause of a failure to arrive, as the ranks that lose a peer fail too
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-VALUE_BYTES = 4 << 20  # the store takes at most 8 MiB under one key
-_supervisor: Connection | None = None
-_meetings = Counter[str]()
+LOOPBACK_INTERFACE = 1
+_supervisor: Connection | None = None  # in a worker that `run_workers` started
 
 
 @dataclass(frozen=True)
-class Worker:
+class _Child:
     rank: int
-    world: int
-    devices: list[str]  # several when one target spans them
-
-
-def launched() -> bool:
-    """Whether torchrun, or the like, started this process as one of several."""
-    complete = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-    return complete and os.environ["WORLD_SIZE"] != "1"
-
-
-def world_size(groups: list[list[str]]) -> int:
-    return int(os.environ["WORLD_SIZE"]) if launched() else len(groups)
-
-
-def is_leader() -> bool:
-    return not launched() or os.environ["RANK"] == "0"
-
-
-def meeting_point(purpose: str) -> Any:
-    """An empty key-value store, shared with the other ranks' matching call for the same purpose."""
-    import torch.distributed as dist
-
-    _meetings[purpose] += 1
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    return dist.PrefixStore(f"dflash/{attempt}/{purpose}/{_meetings[purpose]}", _connection(purpose))
-
-
-@cache
-def _connection(purpose: str) -> Any:
-    """Each purpose has its own, since a wait blocks one."""
-    import torch.distributed as dist
-
-    hosts = purpose == "main" and is_leader() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    if purpose != "main":
-        _connection("main")
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, is_master=hosts, timeout=timedelta(minutes=5), wait_for_workers=False)
-    store.set_timeout(FOREVER)
-    return store
-
-
-def from_leader(produce: Callable[[], T]) -> T:
-    """Runs `produce` on rank 0 alone, and gives every rank its result or its error."""
-    if not launched():
-        return produce()
-    store = meeting_point("main")
-    if is_leader():
-        data = pickle.dumps(_outcome(produce))
-        for at in range(0, len(data), VALUE_BYTES):
-            store.set(str(at), data[at : at + VALUE_BYTES])
-        store.set("size", str(len(data)))
-    pieces = (store.get(str(at)) for at in range(0, int(store.get("size")), VALUE_BYTES))
-    if isinstance(outcome := pickle.loads(b"".join(pieces)), Exception):
-        raise outcome
-    return outcome
-
-
-@contextmanager
-def on_stop_signal(handler: Callable[[], None]) -> Iterator[None]:
-    """Calls `handler` at SIGTERM or Ctrl-C, instead of dying."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = {number: signal.signal(number, lambda *_: handler()) for number in STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
+    process: subprocess.Popen
+    pipe: Connection
 
 
 def run_workers(work: Callable[..., T], groups: list[list[str]], *arguments: Any, graceful: bool = False) -> list[T]:
@@ -114,43 +42,21 @@ def run_workers(work: Callable[..., T], groups: list[list[str]], *arguments: Any
     A lone group runs in this process. With `graceful`, stop signals are passed on for the workers to handle.
     """
     if launched():
-        local = int(os.environ.get("LOCAL_RANK", 0))
-        if groups[0][0] != "cpu" and local >= len(groups):
-            raise UserError(f"torchrun started more processes than the {len(groups)} devices. Lower --nproc-per-node.")
-        if local == 0 and (started := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) < len(groups):
-            say(f"The launcher started processes for only {started} of this machine's {len(groups)} devices.")
-        worker = Worker(int(os.environ["RANK"]), world_size(groups), groups[local % len(groups)])
-        return [_work_on_device(work, worker, arguments)]
+        return [_work_on_device(work, _launched_worker(groups), arguments)]
     if len(groups) == 1:
         return [_work_on_device(work, Worker(0, 1, groups[0]), arguments)]
-    children: dict[Connection, subprocess.Popen] = {}
+    with _children(len(groups)) as children:
+        for child, devices in zip(children, groups):
+            worker = Worker(child.rank, len(groups), devices)
+            with suppress(OSError):  # it has died already, which `_supervise` reports
+                child.pipe.send_bytes(pickle.dumps((work, worker, arguments)))
 
-    def pass_on() -> None:
-        for child in children.values():
-            child.terminate()
+        def pass_signal_on() -> None:
+            for child in children:
+                child.process.terminate()
 
-    try:
-        with _hosting(len(groups)) as environment:
-            for rank in range(len(groups)):
-                ours, theirs = Pipe()
-                with theirs:
-                    children[ours] = subprocess.Popen(
-                        [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({theirs.fileno()})"],
-                        env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                        pass_fds=[theirs.fileno()],
-                    )
-            for rank, pipe in enumerate(children):
-                with suppress(OSError):  # it has died already, which `_supervise` reports
-                    pipe.send_bytes(pickle.dumps((work, Worker(rank, len(groups), groups[rank]), arguments)))
-            if not graceful:
-                return _supervise(children)
-            with on_stop_signal(pass_on):
-                return _supervise(children)
-    finally:
-        for pipe, child in children.items():
-            child.kill()
-            child.wait()
-            pipe.close()
+        with on_stop_signal(pass_signal_on) if graceful else nullcontext():
+            return _supervise(children)
 
 
 def abort(error: UserError) -> None:
@@ -158,7 +64,7 @@ def abort(error: UserError) -> None:
     if _supervisor:
         _supervisor.send(error)
     else:
-        print(f"Error: {error}", file=sys.stderr, flush=True)
+        say(f"Error: {error}")
     os._exit(1)
 
 
@@ -173,42 +79,101 @@ def exit_after(wait_for_parent: Callable[[], Any]) -> None:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _launched_worker(groups: list[list[str]]) -> Worker:
+    """This process's place among those that torchrun started."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    on_gpus = groups[0][0] != "cpu"
+    if on_gpus and local_rank >= len(groups):
+        raise UserError(f"torchrun started more processes than the {len(groups)} devices. Lower --nproc-per-node.")
+    if local_rank == 0 and local_processes < len(groups):
+        say(f"The launcher started processes for only {local_processes} of this machine's {len(groups)} devices.")
+    return Worker(int(os.environ["RANK"]), world_size(groups), groups[local_rank % len(groups)])
 
 
 @contextmanager
-def _hosting(world: int) -> Iterator[dict[str, str]]:
-    """Serves the workers' meeting point on loopback, and yields their environment."""
+def _children(count: int) -> Iterator[list[_Child]]:
+    """Processes that wait for their work. Their meeting point is served from here, on loopback."""
     import torch.distributed as dist
 
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    defaults = {"OMP_NUM_THREADS": str(max(1, cores() // world)), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    yield defaults | dict(os.environ) | meeting | {"WORLD_SIZE": str(world), "PYTHONPATH": os.pathsep.join(sys.path)}
+    children = []
+    try:
+        for rank in range(count):
+            children.append(_start_child(rank, count, store.port))
+        yield children
+    finally:
+        for child in children:
+            child.process.kill()
+            child.process.wait()
+            child.pipe.close()
 
 
-def _supervise(children: dict[Connection, subprocess.Popen]) -> list[Any]:
-    outcomes: dict[int, Any] = {}
-    waiting, deadline = {pipe: rank for rank, pipe in enumerate(children)}, None
-    while waiting and (ready := wait(list(waiting), deadline and max(0, deadline - time.monotonic()))):
+def _start_child(rank: int, world: int, port: int) -> _Child:
+    environment = {
+        "OMP_NUM_THREADS": str(max(1, cores() // world)),
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(LOOPBACK_INTERFACE),
+        **os.environ,
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    our_end, its_end = Pipe()
+    with its_end:
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve({its_end.fileno()})"]
+        return _Child(rank, subprocess.Popen(command, env=environment, pass_fds=[its_end.fileno()]), our_end)
+
+
+def _supervise(children: list[_Child]) -> list[Any]:
+    """Waits for every child's result. Of several errors, one that names a cause for the user is raised."""
+    waiting: dict[Any, _Child] = {child.pipe: child for child in children}
+    results = {}
+    errors: list[Exception] = []
+    deadline: float | None = None
+    while waiting:
+        timeout = None if deadline is None else max(0, deadline - time.monotonic())
+        ready = wait(list(waiting), timeout)
+        if not ready:
+            break
         for pipe in ready:
-            assert isinstance(pipe, Connection)
-            rank = waiting.pop(pipe)
-            try:
-                outcomes[rank] = pipe.recv()
-            except (EOFError, OSError):
-                code = children[pipe].wait()
-                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                hint = " (out of host memory, perhaps)" if code == -signal.SIGKILL else ""
-                raise UserError(f"The worker of rank {rank} {cause}{hint}. Run the same command to resume.") from None
-            if isinstance(outcomes[rank], Exception):
-                deadline = deadline or time.monotonic() + GRACE_SECONDS
-    failures = [outcome for outcome in outcomes.values() if isinstance(outcome, Exception)]
-    if failures:
-        raise min(failures, key=lambda error: not isinstance(error, UserError))
-    return [outcomes[rank] for rank in sorted(outcomes)]
+            child = waiting.pop(pipe)
+            outcome = _receive(child)
+            if isinstance(outcome, Exception):
+                errors.append(outcome)
+            else:
+                results[child.rank] = outcome
+        if errors and deadline is None:
+            deadline = time.monotonic() + GRACE_SECONDS
+    if errors:
+        raise next((error for error in errors if isinstance(error, UserError)), errors[0])
+    return [results[child.rank] for child in children]
+
+
+def _receive(child: _Child) -> Any:
+    try:
+        return child.pipe.recv()
+    except (EOFError, OSError):
+        cause = _cause_of_death(child.process.wait())
+        raise UserError(f"The worker of rank {child.rank} {cause}. Run the same command to resume.") from None
+
+
+def _cause_of_death(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by SIGKILL (out of host memory, perhaps)"
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
 
 
 def _work_on_device(work: Callable[..., T], worker: Worker, arguments: tuple) -> T:
@@ -219,22 +184,15 @@ def _work_on_device(work: Callable[..., T], worker: Worker, arguments: tuple) ->
     return work(worker, *arguments)
 
 
-def _outcome(produce: Callable[[], Any]) -> Any:
-    try:
-        return produce()
-    except UserError as error:
-        return error
-    except Exception:
-        return RuntimeError(f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
-
-
 def _serve(descriptor: int) -> None:
+    """A child's whole life: receive the work, do it, and send back the outcome."""
     global _supervisor
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends Ctrl-C to the supervisor too, which decides
     quiet_libraries()
     os.set_inheritable(descriptor, False)
-    _supervisor = pipe = Connection(descriptor)
+    pipe = Connection(descriptor)
+    _supervisor = pipe
     task = pipe.recv_bytes()
     exit_after(lambda: pipe.poll(None))
-    pipe.send(_outcome(lambda: _work_on_device(*pickle.loads(task))))
+    pipe.send(result_or_error(lambda: _work_on_device(*pickle.loads(task))))
     threading.Event().wait()  # leaving now would look like a failure to ranks that still need this one's sockets

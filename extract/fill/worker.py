@@ -28,7 +28,7 @@ from dflash_pipeline.common.cache.shard import Shard, whole_chunks
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.logits import group_statistics, top_tokens
-from dflash_pipeline.common.workers.processes import Worker, launched, meeting_point
+from dflash_pipeline.common.workers.ranks import Worker, launched, meeting_point
 from dflash_pipeline.extract.settings import ExtractSettings
 
 from .calibration import calibrate, calibration_tokens

@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 
 from dflash_pipeline.common.cache.entries import SUPERVISED, TOKEN_BYTES
-from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.console import show_progress
 from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.data.samples import make_samples
 from dflash_pipeline.common.errors import RowError, UserError
@@ -61,7 +61,7 @@ def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | No
     """Writes the samples' token words to `spool`, back to back."""
     samples, first_words = [], list[np.ndarray]()
     counts, used = Counter[str](), np.zeros(reader.vocabulary, bool)
-    with progress("Planning", None, "rows") as update:
+    with show_progress("Planning", None, "rows") as progress:
         for batch in _tokenized(reader, settings):
             words = batch.words
             if (words % SUPERVISED).max(initial=0) >= len(used):
@@ -76,7 +76,7 @@ def read_corpus(reader: Reader, settings: ExtractSettings, spool: IO[bytes] | No
             counts.update(batch.counts)
             for rejection in batch.rejected:
                 reader.reject(*rejection)
-            update(counts["rows"])
+            progress.update(counts["rows"])
     reader.judge(counts["rows"])
     if not sum(map(len, samples)):
         raise UserError(f"Every prompt fills --max-length {settings.max_length}, which leaves no answer. Raise it.")

@@ -21,7 +21,8 @@ from dflash_pipeline.common.data.reader import Reader
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL, writing
-from dflash_pipeline.common.storage.store import FolderStore, Store, open_store
+from dflash_pipeline.common.storage.folder import FolderStore
+from dflash_pipeline.common.storage.store import Store, open_store
 from dflash_pipeline.common.target import weights as target
 from dflash_pipeline.extract.settings import DEFAULT_CODEC, ExtractSettings
 

@@ -15,7 +15,7 @@ from dflash_pipeline.common.cache.entries import split_words
 from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.cache.reader import file_record
 from dflash_pipeline.common.cache.shard import CHUNK_ROWS
-from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.storage.store import Store
 
 from .placement import Plan

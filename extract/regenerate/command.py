@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.console import show_progress
 from dflash_pipeline.common.data.conversation import Conversation
 from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.data.template import ChatTemplate, require_text
@@ -20,7 +20,8 @@ from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.storage.files import locked, write_atomic, writing
 from dflash_pipeline.common.target import weights as target
 from dflash_pipeline.common.workers.devices import device_groups
-from dflash_pipeline.common.workers.processes import Worker, launched, run_workers
+from dflash_pipeline.common.workers.processes import run_workers
+from dflash_pipeline.common.workers.ranks import Worker, launched
 from dflash_pipeline.extract.settings import RegenerateSettings
 
 from . import journal
@@ -207,12 +208,12 @@ def _watching(out: Path, total: int, start: int) -> Iterator[None]:
 
     def watch() -> None:
         done, last = start, False
-        with out.open("rb") as file, progress("Regenerating", total, "rows", start) as update:
+        with out.open("rb") as file, show_progress("Regenerating", total, "rows", start) as progress:
             file.seek(size)
             while not last:
                 last = ended.wait(1)
                 if new := file.read().count(b"\n"):
-                    update(done := done + new)
+                    progress.update(done := done + new)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()

@@ -4,7 +4,7 @@ import pytest
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.storage import s3
-from dflash_pipeline.common.storage.store import open_store, read
+from dflash_pipeline.common.storage.store import open_store, read_whole
 from support import extract_to, files_of, last_tensors, train_to
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_REGION": "us-east-1"}
@@ -34,7 +34,7 @@ def test_extract_mend_and_train_by_url(url, tmp_path, cache, run, target, data):
     assert extract_to(url, target, data).complete
     store, key = open_store(url), "features/c/1/0"
     expected = files_of(cache)
-    assert {key: read(store, key) for key in store.sizes()} == expected
+    assert {key: read_whole(store, key) for key in store.sizes()} == expected
     for damaged, fault in ((expected[key][:10], "truncated"), (expected[key][::-1], "wrong checksum")):
         store.write(key, [damaged])
         assert fault in inspect(url, verify=True).damaged[key]
@@ -52,8 +52,8 @@ def test_a_live_lease_is_respected_and_a_dead_one_taken_over(url, monkeypatch):
         pass
     store.write("lock", [b"left by a killed process"])
     with store.lock("lock", "busy"):
-        assert read(store, "lock") != b"left by a killed process"
-    assert read(store, "lock") == b""
+        assert read_whole(store, "lock") != b"left by a killed process"
+    assert read_whole(store, "lock") == b""
 
 
 def test_a_cache_that_was_interrupted_in_planning_resumes(url, target, data, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.cache import manifest
 from dflash_pipeline.common.cache.encoding import CODECS
-from dflash_pipeline.common.storage.store import FolderStore
+from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.extract.plan import corpus
 from support import dflash, extract_command, extract_to, files_of
 

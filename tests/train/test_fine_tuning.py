@@ -7,7 +7,7 @@ from dflash import model as reference
 
 from dflash_pipeline.api import EvalSettings, TrainSettings, UserError, evaluate
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.resolve import resolve
 from dflash_pipeline.train.run.trainer import Trainer

@@ -180,7 +180,7 @@ def test_a_run_stopped_in_its_last_validation_validates_when_resumed(tmp_path, c
 
     def stopped_at_the_end(loop):
         if loop.state.step == 20:
-            loop.team.stop.set()
+            loop.team.stop.request()
         return validate(loop)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="saved at step 20"):

@@ -83,7 +83,7 @@ def test_two_machines_train_the_same_drafter(tmp_path, cache, run):
 def test_under_torchrun_a_program_can_share_large_values_and_train_twice(tmp_path, cache):
     (tmp_path / "twice.py").write_text(f"""
 from dflash_pipeline.api import TrainSettings, train
-from dflash_pipeline.common.workers.processes import from_leader
+from dflash_pipeline.common.workers.ranks import from_leader
 assert from_leader(lambda: bytes(range(250)) * 50_000) == bytes(range(250)) * 50_000
 for steps in (1, 2):
     assert train(TrainSettings(cache="{cache}", out=f"{tmp_path}/{{steps}}", steps=steps, **{TINY_RUN})).steps == steps

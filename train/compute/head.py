@@ -24,15 +24,14 @@ class Head:
         self.small = None
         if use_fp8 and not any(size % fp8.ALIGNMENT for size in weight.shape):
             # A softmax ignores what all rows share, so that part need not take up precision.
-            rows, _, scale = fp8.cast(weight - (self.total / len(weight)).to(weight.dtype))
-            self.small = rows, scale
+            self.small = fp8.cast(weight - (self.total / len(weight)).to(weight.dtype)).plain
         self.statistics, self.pushes = compiler(group_statistics), compiler(_rounded_pushes)
         self.column_mass, self.kept_rows = compiler(_column_mass), compiler(_kept_rows)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.small is None:
             return hidden @ self.weight.T
-        return fp8.product(fp8.cast(hidden), *self.small, hidden.dtype)
+        return fp8.product(fp8.cast(hidden).plain, self.small, hidden.dtype)
 
     def top_tokens(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
         return top_tokens(logits, k, self.statistics)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.model.config import MAX_HEAD_SIZE
 
 from .attention import attend, block_mask, visibility

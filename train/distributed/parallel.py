@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.common.workers.processes import Worker
+from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.model.drafter import Drafter
 
 

@@ -1,23 +1,21 @@
-"""The ranks of a run: their process group, and a watchdog that turns a hang into a message."""
+"""The ranks of a run as one: their process group, and the small collectives that keep them in agreement."""
 
-import itertools
-import json
-import math
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dflash_pipeline.common.errors import Interrupted, UserError
-from dflash_pipeline.common.workers.processes import FOREVER, Worker, abort, launched, meeting_point
+from dflash_pipeline.common.errors import UserError, first_line
+from dflash_pipeline.common.workers.heartbeats import Patience, Watchdog
+from dflash_pipeline.common.workers.ranks import FOREVER, Worker, launched, meeting_point
+from dflash_pipeline.common.workers.signals import StopRequest
 
-FIRST_COLLECTIVE, WAITING = "the first collective", "waiting for the other ranks"
+T = TypeVar("T")
+WAITING = "waiting for the other ranks"
 FIRST_COLLECTIVE_SECONDS = 120
 NETWORK_ADVICE = (
     "The ranks cannot reach each other. On PCIe machines, set NCCL_P2P_DISABLE=1. Across machines, check the firewall "
@@ -26,108 +24,82 @@ NETWORK_ADVICE = (
 
 
 class Team:
-    def __init__(self, worker: Worker, patience: float) -> None:
-        self.worker, self.device = worker, torch.device(worker.devices[0])
-        self.patience, self.period = patience, min(patience / 5, 2)
-        self.activity, self.beats, self.published = "starting", 0, dict[int, list]()
-        self.stop, self.left = threading.Event(), threading.Event()
+    def __init__(self, worker: Worker, stall_timeout: float) -> None:
+        self.worker = worker
+        self.device = torch.device(worker.devices[0])
+        self.watchdog = Watchdog(worker, stall_timeout)
+        self.stop = StopRequest()
 
-    def require_going(self) -> None:
-        if self.stop.is_set():
-            raise Interrupted("Stopped by a signal.")
-
-    def doing(self, activity: str) -> None:
-        """Tells the watchdog that this rank has moved on."""
-        self.activity, self.beats = activity, self.beats + 1
-
-    def sum(self, values: Tensor) -> list[float]:
+    def sum(self, values: Tensor) -> Tensor:
+        """Overwrites `values` with their sum over the ranks."""
         if self.worker.world > 1:
-            self.doing(WAITING)
+            self.watchdog.doing(WAITING)
             dist.all_reduce(values)
-        return values.tolist()
+        return values
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank."""
         values = [value] * self.worker.world
         if self.worker.world > 1:
-            self.doing(WAITING)
+            self.watchdog.doing(WAITING)
             dist.all_gather_object(values, value)
         return values
 
-    def on_leader(self, action: Callable[[], None]) -> None:
-        """Rank 0 acts while the others wait, since a rank that left early would get it killed. All raise its error."""
+    def raise_any(self, error: UserError | None) -> None:
+        """Every rank raises the first rank's error that there is, so that they all stop at the same place."""
+        for found in self.gather(error):
+            if found:
+                raise found
+
+    def on_leader(self, action: Callable[[], Any]) -> None:
+        """Rank 0 acts while the others wait, since a rank that left early would get it killed."""
         failure = None
-        if self.worker.rank == 0:
+        if self.worker.leads:
             try:
                 action()
             except UserError as error:
                 failure = error
-        if failure := self.gather(failure)[0]:
-            raise failure
+        self.raise_any(failure)
 
     @contextmanager
     def joined(self, needs_group: bool) -> Iterator[None]:
-        threading.Thread(target=self._watch, daemon=True).start()
-        if launched():
-            threading.Thread(target=self._exchange, args=[meeting_point("watch")], daemon=True).start()
+        """A lone rank makes a process group only if it `needs_group`."""
         try:
-            if self.worker.world > 1 or needs_group:
-                self._connect()
-            yield
-            self.gather(None)  # nobody hangs up on a rank that still has something to receive
+            with self.watchdog.watching():
+                if self.worker.world > 1 or needs_group:
+                    self._connect()
+                yield
+                self.gather(None)  # nobody hangs up on a rank that still has something to receive
         finally:
-            self.left.set()
-            if dist.is_initialized() and (self.worker.world == 1 or not sys.exception()):
+            others_may_be_stuck = self.worker.world > 1 and sys.exception() is not None
+            if dist.is_initialized() and not others_may_be_stuck:
                 dist.destroy_process_group()
 
     def _connect(self) -> None:
-        rank, world, store = self.worker.rank, self.worker.world, meeting_point("group") if launched() else None
-        if store:
-            store.set(f"here/{rank}", "")
-            store.wait([f"here/{other}" for other in range(world)])
-        self.doing(FIRST_COLLECTIVE)
-        backend, device = ("nccl", self.device) if self.device.type == "cuda" else ("gloo", None)
-        try:  # The watchdog keeps time, since it can tell a rank that waits for data from one that is stuck.
+        store = self._wait_for_all_ranks() if launched() else dist.HashStore()
+        seconds = min(self.watchdog.usual_patience.seconds, FIRST_COLLECTIVE_SECONDS)
+        self.watchdog.doing("the first collective", Patience(seconds, NETWORK_ADVICE))
+        on_gpu = self.device.type == "cuda"
+        try:
             dist.init_process_group(
-                backend, store=store or dist.HashStore(), rank=rank, world_size=world, timeout=FOREVER, device_id=device
+                "nccl" if on_gpu else "gloo",
+                store=store,
+                rank=self.worker.rank,
+                world_size=self.worker.world,
+                timeout=FOREVER,  # the watchdog keeps time, since it can tell waiting for data from being stuck
+                device_id=self.device if on_gpu else None,
             )
-            dist.all_reduce(probe := torch.ones(1 << 16, device=self.device))
-            if not (probe == world).all():
+            ones = torch.ones(1 << 16, device=self.device)
+            dist.all_reduce(ones)
+            if not (ones == self.worker.world).all():
                 raise RuntimeError("a sum over the ranks came out wrong")
         except RuntimeError as error:
-            raise UserError(f"The start-up check failed: {str(error).splitlines()[0]}\n{NETWORK_ADVICE}") from error
-        self.doing("starting")
+            raise UserError(f"The start-up check failed: {first_line(error)}\n{NETWORK_ADVICE}") from error
+        self.watchdog.doing("starting")
 
-    def _exchange(self, store: Any) -> None:
-        """Publishes this rank's state and reads the others'. It blocks if the first machine freezes."""
-        for tick in itertools.count():
-            try:
-                store.set(str(self.worker.rank), json.dumps([self.beats, self.activity, tick]))
-                ranks = [rank for rank in range(self.worker.world) if store.check([str(rank)])]
-                self.published = {rank: json.loads(store.get(str(rank))) for rank in ranks}
-            except RuntimeError:
-                if not self.left.wait(5):
-                    abort(UserError("Lost the connection to the first machine. Run the same command to resume."))
-            if self.left.wait(self.period):
-                return
-
-    def _watch(self) -> None:
-        """Ends the process once no rank has moved for too long."""
-        states, moved = dict[int, list](), time.monotonic()
-        heard, now = dict.fromkeys(range(self.worker.world), -math.inf), moved
-        while not self.left.wait(self.period):
-            earlier, now = now, time.monotonic()
-            latest = self.published | {self.worker.rank: [self.beats, self.activity, now]}
-            for rank, state in latest.items():
-                before = states.get(rank, [None] * 3)
-                moved, heard[rank] = now if state[0] != before[0] else moved, now if state != before else heard[rank]
-            states, connecting = latest, self.activity == FIRST_COLLECTIVE
-            limit = min(self.patience, FIRST_COLLECTIVE_SECONDS) if connecting else self.patience
-            if now - earlier > limit / 2:  # the whole job was suspended, this thread included
-                moved = now
-            if now - moved > limit:
-                lines = [
-                    f"  rank {rank}: {states[rank][1] if now - heard[rank] < limit / 2 else 'not responding'}"
-                    for rank in heard
-                ]
-                advice = NETWORK_ADVICE if connecting else "Run the same command to resume, or raise --stall-timeout."
-                abort(UserError("\n".join([f"The run has stalled for {limit:.0f} s:", *lines, advice])))
+    def _wait_for_all_ranks(self) -> Any:
+        """So that a rank that is slow to start is not taken for a broken network. Returns their meeting point."""
+        store = meeting_point("group")
+        store.set(f"here/{self.worker.rank}", "")
+        store.wait([f"here/{rank}" for rank in range(self.worker.world)])
+        return store

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dflash_pipeline.common.console import progress
+from dflash_pipeline.common.console import show_progress
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.weights import load_config, load_model, stop_tokens
@@ -76,14 +76,14 @@ def evaluate(settings: EvalSettings) -> Evaluation:
 
     contenders: list[Drafter | None] = [None, *drafters]
     outputs: list[list[Decoded]] = [[] for _ in contenders]
-    with progress("Decoding", len(prompts), "prompts") as update:
+    with show_progress("Decoding", len(prompts), "prompts") as progress:
         for contender in contenders:  # the first passes load kernels, and must not be timed
             run(contender, prompts[0], 4)
         for done, prompt in enumerate(prompts, 1):
             for contender, decoded in zip(contenders, outputs):
                 torch.manual_seed(settings.seed * 1_000_003 + done)
                 decoded.append(run(contender, prompt, settings.max_new_tokens))
-            update(done)
+            progress.update(done)
     if not all(any(one.gains for one in decoded) for decoded in outputs):
         raise UserError("The target ended every answer at its first token, which leaves nothing to measure.")
     results = [

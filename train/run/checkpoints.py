@@ -18,17 +18,8 @@ from torch import Tensor
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.files import (
-    PARTIAL,
-    checksum,
-    json_checksum,
-    reading,
-    replace_folder,
-    stream,
-    sync,
-    write_atomic,
-    writing,
-)
+from dflash_pipeline.common.storage.checksums import checksum, json_checksum
+from dflash_pipeline.common.storage.files import PARTIAL, reading, replace_folder, stream, sync, write_atomic, writing
 from dflash_pipeline.train.distributed.team import Team
 
 FORMAT_VERSION = 1
@@ -115,7 +106,7 @@ def resume_point(run: Path, steps: int) -> Checkpoint | None:
 def save(run: Path, state: State, tensors: dict[str, Tensor], team: Team) -> None:
     """Every rank calls this with the tensors that it owns."""
     partial, name = run / CHECKPOINTS / f"{state.name}{PARTIAL}", f"rank-{team.worker.rank}.safetensors"
-    team.doing("saving a checkpoint")
+    team.watchdog.doing("saving a checkpoint")
     try:
         partial.mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(tensors, partial / name)

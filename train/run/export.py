@@ -9,8 +9,8 @@ from typing import Literal
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.files import PARTIAL, local_path, replace_folder, write_atomic, writing
+from dflash_pipeline.common.settings import Location, local_path
+from dflash_pipeline.common.storage.files import PARTIAL, replace_folder, write_atomic, writing
 from dflash_pipeline.train.model import saved as serving
 from dflash_pipeline.train.model.config import DrafterConfig
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from dflash_pipeline.common.console import progress, say
+from dflash_pipeline.common.console import say, show_progress
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import synchronize
-from dflash_pipeline.common.workers.processes import Worker, on_stop_signal
+from dflash_pipeline.common.workers.ranks import Worker
+from dflash_pipeline.common.workers.signals import on_stop_signal
 from dflash_pipeline.train.data.pack import Pack
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.resolve import Job
@@ -39,7 +40,7 @@ MEMORY_ADVICE = (
 
 def run(worker: Worker, job: Job, resumed: Checkpoint | None) -> None:
     team = Team(worker, job.settings.stall_timeout)
-    with on_stop_signal(team.stop.set), _ready(team, job) as trainer:
+    with on_stop_signal(team.stop.request), _ready(team, job) as trainer:
         if not all(team.gather((Path(job.settings.out) / RECORD).exists())):
             raise UserError(f"Some ranks cannot see {job.settings.out}. {checkpoints.SHARED_FOLDER}")
         if resumed:
@@ -95,7 +96,9 @@ class Loop:
             log = stack.enter_context(MetricsLog(job, self.saved_step, late)).write if self.leads else lambda _: None
             if late:
                 self._save()
-            update = stack.enter_context(progress("Training", schedule.steps, "steps", self.state.step, self.leads))
+            progress = stack.enter_context(
+                show_progress("Training", schedule.steps, "steps", self.state.step, self.leads)
+            )
             if self.saved_step is None and (self.job.init or not schedule.steps):
                 if row := self._validate():
                     self.state = replace(self.state, initial_validation=self.state.validation)
@@ -120,7 +123,7 @@ class Loop:
                 if due:
                     self._save()
                 rates = f"{row['tokens_per_second']:,.0f} tokens/s, acceptance length {row['acceptance_length']:.2f}"
-                update(self.state.step, f"loss {row['loss']:.3f}, {rates}")
+                progress.update(self.state.step, f"loss {row['loss']:.3f}, {rates}")
 
     def packs(self, steps: int) -> Any:
         """A context that yields this rank's packs from the current step on."""
@@ -188,8 +191,8 @@ class Loop:
         return type(error)(f"{error}\nThe run is saved at step {self.state.step:,}. The same command resumes it.")
 
     def _wait_for_extraction(self) -> None:
-        self.team.require_going()
-        self.team.doing("waiting for extraction")
+        self.team.stop.raise_if_requested()
+        self.team.watchdog.doing("waiting for extraction")
         if time.monotonic() - self.noticed > WAIT_NOTICE_SECONDS:
             say("Waiting for `dflash extract` to fill more shards.")
             self.noticed = time.monotonic()

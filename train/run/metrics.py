@@ -9,7 +9,8 @@ from typing import Any
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.files import json_checksum, write_atomic, writing
+from dflash_pipeline.common.storage.checksums import json_checksum
+from dflash_pipeline.common.storage.files import write_atomic, writing
 from dflash_pipeline.train.resolve import Job
 
 METRICS = "metrics.jsonl"

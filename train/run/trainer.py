@@ -12,7 +12,7 @@ from torch import Tensor
 from dflash_pipeline.common.cache.manifest import CALIBRATION, FROZEN, VALIDATION
 from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.files import json_checksum
+from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
@@ -71,7 +71,7 @@ class Trainer:
         head = Head(frozen.get("head", frozen["embedding"]), compiler, settings.head_gradient == "sparse", use_fp8)
         model = empty_drafter(config)
         if use_fp8:
-            fp8.convert_layers(model.layers)
+            fp8.convert_projections(model.layers)
         self.ranks = (Sharded if settings.fsdp else Replicated)(model, team.worker, device)
         self.step = PackStep(model, frozen["embedding"], Loss(model, head, job.recipe), self.decodings, compiler)
         owned = [name for name, owner in self.ranks.owners.items() if owner == team.worker.rank]
@@ -88,7 +88,7 @@ class Trainer:
     def warm_up(self) -> None:
         """Runs everything that a step or a validation will, on blank packs, and leaves no trace in the weights."""
         caches = range(len(self.decodings))
-        self.team.doing("compiling")
+        self.team.watchdog.doing("compiling")
         blanks = [self.reader.blank(cache) for cache in caches for _ in range(2)]  # a first pack and a further one
         self.accumulate(iter(blanks).__next__, len(blanks), backward=True)
         self.update(self.ranks.collect(), 1, 0)
@@ -115,15 +115,15 @@ class Trainer:
         sums, tokens = torch.zeros(3 + len(slots), dtype=torch.float64, device=self.device), 0
         failure, waited = None, 0.0
         for number in range(count):
-            self.team.doing("reading data")
+            self.team.watchdog.doing("reading data")
             began = time.perf_counter()
             try:
-                self.team.require_going()
+                self.team.stop.raise_if_requested()
                 pack = self.reader.blank() if failure else next_pack()
             except UserError as error:
                 failure, pack = error, self.reader.blank()
             waited += time.perf_counter() - began
-            self.team.doing("computing")
+            self.team.watchdog.doing("computing")
             if backward:
                 self.ranks.before_pack(first=number == 0, last=number == count - 1)
             pack = pack.to(self.device)
@@ -133,7 +133,7 @@ class Trainer:
             tokens += pack.real_tokens
         waits = [waited * (rank == self.team.worker.rank) for rank in range(self.team.worker.world)]
         own = torch.tensor([*waits, tokens, failure is not None], dtype=sums.dtype).to(sums, non_blocking=True)
-        summed = self.team.sum(torch.cat([own, sums]))
+        summed = self.team.sum(torch.cat([own, sums])).tolist()
         tokens_of_all, failures, loss, weight, live_slots, *reached = summed[len(waits) :]
         if failures:
             raise next(error for error in self.team.gather(failure) if error)
@@ -143,13 +143,13 @@ class Trainer:
         """Applies the gradients of a loss summed over `weight`, unless their norm, which it returns, is not finite."""
         norms = [gradient.norm().double() for gradient in gradients.values()]
         squares = sum((norm.square() for norm in norms), torch.zeros(1, dtype=torch.float64, device=self.device))
-        norm = self.team.sum(squares)[0] ** 0.5 / weight
+        norm = self.team.sum(squares).item() ** 0.5 / weight
         if norm < torch.inf:
-            self.team.doing("updating the weights")
+            self.team.watchdog.doing("updating the weights")
             for gradient in gradients.values():
                 gradient.mul_(CLIP_NORM / max(norm, CLIP_NORM) / weight)
             self.optimizer.update(gradients, lr)
-            self.team.doing(WAITING)
+            self.team.watchdog.doing(WAITING)
             self.ranks.publish(self.optimizer.masters)
         return norm
 
@@ -168,7 +168,7 @@ class Trainer:
         return tensors
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.team.doing("loading a checkpoint")
+        self.team.watchdog.doing("loading a checkpoint")
         with checkpoint.reading() as files:
             for key, tensor in self.optimizer.tensors().items():
                 tensor.copy_(files[key].get_tensor(key))

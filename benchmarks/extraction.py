@@ -83,7 +83,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)
     with (
         mock.patch("dflash_pipeline.extract.fill.joined.load_model", return_value=model),
-        mock.patch("dflash_pipeline.common.target.weights.fingerprint", return_value="random"),
+        mock.patch("dflash_pipeline.extract.plan.planner.target_fingerprint", return_value="random"),
     ):
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
         extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))

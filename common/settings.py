@@ -1,20 +1,34 @@
-"""Settings are frozen dataclasses. The command line, the config file and the docs are derived from their fields."""
+"""Settings are frozen dataclasses. The flags, their help and the config keys are made from their fields."""
 
+import codecs
+import io
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from .errors import UserError
 
 Location = str | os.PathLike[str]
+DEVICES_HELP = "0-4, 5,6,7, cpu, or cpu,cpu,cpu for three CPU processes. Default: every visible GPU, else the CPU."
+DATA_HELP = "A file, folder, glob, or Hub data set (name[:config[:split]]). Repeat for several."
 
 
-def option(help: str, default: Any = MISSING, *, low: float | None = None, high: float | None = None,
-           free: bool = False) -> Any:  # fmt: skip
-    """A setting. A `free` one does not define the result, so it may change when a command is resumed."""
-    return field(default=default, metadata={"help": help, "low": low, "high": high, "free": free})
+def option(
+    help: str,
+    default: Any = MISSING,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    free: bool = False,
+    added: bool = False,
+) -> Any:
+    """A setting. A `free` one does not define the result, so it may change when a command is resumed.
+
+    An `added` one is newer than the files' format. Files name it only if it differs from its default.
+    """
+    return field(default=default, metadata={"help": help, "low": low, "high": high, "free": free, "added": added})
 
 
 def flag(name: str) -> str:
@@ -33,29 +47,51 @@ class Settings:
     """Checks ranges and choices, and turns paths into strings and a lone value into a sequence of one."""
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            value, low, high = getattr(self, spec.name), spec.metadata["low"], spec.metadata["high"]
-            if get_origin(spec.type) is Sequence:
-                value = tuple(map(os.fspath, [value] if isinstance(value, str | os.PathLike) else value))
-                if not value and spec.default is MISSING:
-                    raise UserError(f"{flag(spec.name)} is required.")
-            elif isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            elif get_origin(spec.type) is Literal and value not in get_args(spec.type):
-                raise UserError(f"{flag(spec.name)} must be one of {', '.join(get_args(spec.type))}, not {value!r}.")
-            elif value is not None and low is not None and not value >= low:
-                raise UserError(f"{flag(spec.name)} must be at least {low}, not {value}.")
-            elif value is not None and high is not None and not value <= high:
-                raise UserError(f"{flag(spec.name)} must be at most {high}, not {value}.")
-            object.__setattr__(self, spec.name, value)
+        for setting in fields(self):
+            value = _plain(setting, getattr(self, setting.name))
+            _check(setting, value)
+            object.__setattr__(self, setting.name, value)
 
-    def defining(self) -> dict[str, Any]:
-        """The settings that must stay the same when the command is resumed, as JSON gives them back."""
-        return json.loads(json.dumps({f.name: getattr(self, f.name) for f in fields(self) if not f.metadata["free"]}))
+    def defining(self) -> "Definition":
+        values = {s.name: getattr(self, s.name) for s in fields(self) if not s.metadata["free"]}
+        implied = {s.name: s.default for s in fields(self) if s.metadata["added"]}
+        return Definition(json.loads(json.dumps(values)), implied)
 
 
-DEVICES_HELP = "0-4, 5,6,7, cpu, or cpu,cpu,cpu for three CPU processes. Default: every visible GPU, else the CPU."
-DATA_HELP = "A file, folder, glob, or Hub data set (name[:config[:split]]). Repeat for several."
+@dataclass(frozen=True)
+class Definition:
+    """The settings that must stay the same when a command is resumed."""
+
+    values: dict[str, Any]  # as JSON gives them back
+    implied: dict[str, Any]  # what a file means when it does not name an added setting
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in self.values.items() if (name, value) not in self.implied.items()}
+
+
+def _plain(setting: Field, value: Any) -> Any:
+    if get_origin(setting.type) is Sequence:
+        items = [value] if isinstance(value, str | os.PathLike) else value
+        return tuple(os.fspath(item) for item in items)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value
+
+
+def _check(setting: Field, value: Any) -> None:
+    name = flag(setting.name)
+    if value == () and setting.default is MISSING:
+        raise UserError(f"{name} is required.")
+    if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+        raise UserError(f"{name} must be one of {', '.join(get_args(setting.type))}, not {value!r}.")
+    if value is None:
+        return
+    low = setting.metadata["low"]
+    high = setting.metadata["high"]
+    if low is not None and not value >= low:  # put this way, NaN fails too
+        raise UserError(f"{name} must be at least {low}, not {value}.")
+    if high is not None and not value <= high:
+        raise UserError(f"{name} must be at most {high}, not {value}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +102,7 @@ class DataSettings(Settings):
     target: Location = option("The target model: a folder or a Hub name.", free=True)
     data: Sequence[Location] = option(DATA_HELP, free=True)
     column: Sequence[str] = option("Read a column under a known name, as in prompt=problem. Repeat for several.", ())
+    encoding: str = option("Of JSON and CSV files without a byte order mark, such as cp1252.", "utf-8", added=True)
     chat_template: Location | None = option("A Jinja file to use in place of the target's template.", None, free=True)
     template_args: str | None = option("Template arguments as JSON, such as '{\"enable_thinking\": false}'.", None)
     max_rejected: float = option("Stop if more than this share of the rows is rejected.", 0.2, low=0, high=1, free=True)
@@ -73,3 +110,11 @@ class DataSettings(Settings):
     skip: int = option("Leave out this many rows first, to continue where a --limit stopped.", 0, low=0)
     gpus_per_target: int = option("Spread each copy of the target over this many of the devices.", 1, low=1, free=True)
     devices: str | None = option(DEVICES_HELP, None, free=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)  # UTF8 and utf-8 are one
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {self.encoding!r} is not a text encoding, such as cp1252 or gbk.") from None

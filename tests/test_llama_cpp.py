@@ -10,11 +10,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dflash_pipeline.api import EvalSettings, evaluate, export
+from dflash_pipeline.api import EvalSettings, FeatureCache, evaluate, export
 from dflash_pipeline.cli.demo import TARGET
-from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.data.resolve import load_template
 from dflash_pipeline.common.target.hub import model_folder
-from dflash_pipeline.train.evaluate.prompts import from_cache
+from dflash_pipeline.train.evaluate.prompts import held_out_prompts
 from support import free_port, wait_until
 
 NEW_TOKENS = 128
@@ -40,7 +40,7 @@ def test_the_printed_commands_serve_the_demos_drafter(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path) as server:
         try:
             wait_until(up, server)
-            for prompt in from_cache(settings, ChatTemplate.load(settings)):
+            for prompt in held_out_prompts(FeatureCache.open(settings.cache), load_template(settings), 0, None):
                 request = {"prompt": prompt.ids, "n_predict": NEW_TOKENS, "temperature": 0, "cache_prompt": False}
                 timings = client.post("/completion", json=request).json()["timings"]
                 gained += timings["predicted_n"] - 1  # the first token comes from the prompt's pass

@@ -65,7 +65,7 @@ def resolve(settings: TrainSettings) -> Job:
             "The caches hold out no samples, so nothing could tell whether --init's drafter gets better or worse. "
             "Extract with a --val-fraction above 0, or add --pick last."
         )
-    identity = settings.defining() | {"cache": [_identity(cache) for cache in caches], "init": None}
+    identity = settings.defining().to_json() | {"cache": [_identity(cache) for cache in caches], "init": None}
     if init:
         identity["init"] = checksum(part for path in sorted(init.folder.glob("*.safetensors")) for part in stream(path))
     return Job(

@@ -1,105 +1,107 @@
 """The one way in for chat data, shared by extract, regenerate and eval."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
-from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import RowError, UserError
-from dflash_pipeline.common.settings import DataSettings
 from dflash_pipeline.common.storage.checksums import checksum
 
-from .conversation import FORM_COLUMNS, KNOWN_COLUMNS, Conversation, Rendered, Tokenized, column_name, parse_row
-from .sources import Content, find_sources
+from .columns import Renames, column_name
+from .containers.content import Content
+from .conversation import Conversation, Rendered, Tokenized
+from .forms import parse_row
+from .rejections import Rejection
+from .sources import Source
 from .template import ChatTemplate
-
-EXAMPLES = 5
+from .transcripts import TranscriptParser
 
 
 @dataclass(frozen=True)
 class Row:
     number: int  # among the rows of all sources, as --skip counts them
-    source: int
+    source: int  # its place in `Reader.sources`
     line: int
     content: Content
 
 
+@dataclass(frozen=True)
 class Reader:
-    def __init__(self, settings: DataSettings, template: ChatTemplate, vocabulary: int) -> None:
-        self.settings, self.template, self.vocabulary = settings, template, vocabulary
-        self.sources = find_sources(settings.data)
-        self.renames = {}
-        for pair in settings.column:
-            known, _, theirs = map(column_name, pair.partition("="))
-            if known not in KNOWN_COLUMNS or not theirs:
-                raise UserError(f"--column takes KNOWN=YOURS, not {pair!r}. Known names: {', '.join(KNOWN_COLUMNS)}.")
-            self.renames[theirs] = known
-        self._require_columns()
-        self.rejected: list[tuple[str, int, str]] = []  # file, line, reason
-
-    def fingerprint(self) -> str:
-        return checksum(source.fingerprint().encode() for source in self.sources)
-
-    def _require_columns(self) -> None:
-        """Reads until each --column has turned up, so that a misspelt one is not passed over for another."""
-        unseen, rows = set(self.renames), self._all_rows()
-        while unseen and (row := next(rows, None)):
-            with suppress(ValueError, RecursionError):
-                value = json.loads(row[2]) if isinstance(row[2], str) else row[2]
-                unseen -= set(map(column_name, value)) if isinstance(value, dict) else set()
-        if unseen:
-            raise UserError(f"--column names {', '.join(sorted(unseen))}, which no row of the data has.")
-
-    def _all_rows(self) -> Iterator[tuple[int, int, Content]]:
-        def score(cells: list[str]) -> int:
-            names = {self.renames.get(name, name) for name in map(column_name, cells)}
-            return len(names.intersection(KNOWN_COLUMNS)) if names.intersection(FORM_COLUMNS) else 0
-
-        return ((n, line, content) for n, source in enumerate(self.sources) for line, content in source.rows(score))
+    sources: list[Source]
+    encoding: str
+    renames: Renames
+    skip: int
+    limit: int | None
+    max_rejected: float  # a share of the rows
+    template: ChatTemplate
+    vocabulary: int  # its size
 
     def rows(self) -> Iterator[Row]:
-        found, skip, limit = self._all_rows(), self.settings.skip, self.settings.limit
-        return (Row(number, *row) for number, row in enumerate(islice(found, skip, limit and skip + limit), skip))
+        stop = None if self.limit is None else self.skip + self.limit
+        found_any = False
+        for row in islice(self._all_rows(), self.skip, stop):
+            found_any = True
+            yield row
+        if not found_any:
+            raise UserError("The data has no rows after --skip." if self.skip else "The data has no rows.")
 
     def parse(self, row: Row) -> Conversation | Tokenized:
         if isinstance(row.content, RowError):
             raise row.content
         parsed = parse_row(row.content, self.renames)
+        if isinstance(parsed, Rendered):
+            return self._transcripts.parse(parsed.text)
         if isinstance(parsed, Tokenized) and not all(0 <= token < self.vocabulary for token in parsed.input_ids):
             raise RowError("input_ids holds a token that is not in the target's vocabulary")
-        return self.template.parse(parsed.text) if isinstance(parsed, Rendered) else parsed
+        return parsed
 
     def conversation(self, row: Row) -> Conversation:
         """As `parse`, with tokens turned back into messages. It must have a user's turn to answer."""
         parsed = self.parse(row)
         if isinstance(parsed, Tokenized):
-            parsed = self.template.parse(self.template.decode(parsed.input_ids))
+            parsed = self._transcripts.parse(self.template.decode(parsed.input_ids))
         if not any(message.role == "user" for message in parsed.messages):
             raise RowError("there is no user message to answer")
         return parsed
 
-    def reject(self, source: int, line: int, error: RowError) -> None:
-        self.rejected.append((self.sources[source].name, line, str(error).encode(errors="replace").decode()))
+    def rejection(self, row: Row, error: RowError) -> Rejection:
+        reason = str(error).encode(errors="replace").decode()  # it may quote the very bytes that were not text
+        return Rejection(self.sources[row.source].name, row.line, reason)
 
-    def rejected_lines(self) -> bytes:
-        rows = ({"file": file, "line": line, "reason": reason} for file, line, reason in self.rejected)
-        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    def fingerprints(self) -> dict[str, str]:
+        """Of the data, the template and the vocabulary: all that decides the tokens, besides the settings."""
+        data = checksum(source.fingerprint().encode() for source in self.sources)
+        return {"data": data} | self.template.fingerprints()
 
-    def judge(self, rows: int) -> None:
-        """Lists the first rejected rows, and stops if they are too many of the `rows` read."""
-        if not rows:
-            raise UserError("The data has no rows" + (" after --skip." if self.settings.skip else "."))
-        examples = [f"  {file}:{line}: {reason}" for file, line, reason in self.rejected[:EXAMPLES]]
-        headline = f"{len(self.rejected):,} of {rows:,} rows were rejected."
-        if len(self.rejected) == rows or len(self.rejected) > self.settings.max_rejected * rows:
-            reasons = Counter(reason.partition(" (")[0] for _, _, reason in self.rejected).most_common(EXAMPLES)
-            commonest = [f"  {count:,} × {reason}" for reason, count in reasons]
-            remedy = ["Mend the data, or raise --max-rejected to go on without them."] * (len(self.rejected) < rows)
-            raise UserError(
-                "\n".join([f"{headline} The commonest reasons:", *commonest, "The first:", *examples, *remedy])
-            )
-        if self.rejected:
-            say("\n".join([f"{headline} The first:", *examples]))
+    def require_renamed_columns(self) -> None:
+        """Reads until each --column has turned up, so that a misspelt one is not passed over for another."""
+        unseen = set(self.renames.known_names)
+        if not unseen:
+            return
+        for row in self._all_rows():
+            unseen -= _column_names(row.content)
+            if not unseen:
+                return
+        raise UserError(f"--column names {', '.join(sorted(unseen))}, which no row of the data has.")
+
+    def _all_rows(self) -> Iterator[Row]:
+        number = 0
+        for source_number, source in enumerate(self.sources):
+            for found in source.rows(self.encoding, self.renames.count_known):
+                yield Row(number, source_number, found.line, found.content)
+                number += 1
+
+    @cached_property
+    def _transcripts(self) -> TranscriptParser:
+        return TranscriptParser(self.template)
+
+
+def _column_names(content: Content) -> set[str]:
+    with suppress(ValueError, RecursionError):
+        row = json.loads(content) if isinstance(content, str) else content
+        if isinstance(row, dict):
+            return {column_name(name) for name in row}
+    return set()

@@ -1,129 +1,145 @@
 """A conversation to samples, in which each supervised answer follows exactly the prompt that a server would build."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from dflash_pipeline.common.cache.entries import token_words
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.storage.checksums import checksum
+from dflash_pipeline.common.tokens import WORD, Tokens
 
-from .conversation import END_THINK, Conversation, Message, Tokenized
+from .answers import Exchange, render_exchange, supervised_turns
+from .conversation import Conversation, Tokenized
+from .counts import Counts
 from .template import ChatTemplate
-
-NO_ANSWER = "no answer to learn from; `dflash regenerate` answers bare prompts"
-Counts = defaultdict[str, int]
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleRules:
+    max_length: int
+    last_answer_only: bool = False
+
+
+@dataclass(frozen=True)
+class RowSamples:
     """What one row gave."""
 
-    words: list[np.ndarray]  # the token words of each sample
+    samples: list[Tokens]
     group: int  # a hash of everything but the answers: rows that share it are held out together or not at all
     counts: Counts
 
 
-@dataclass
-class _Draft:
-    ids: list[int] = field(default_factory=list)
-    mask: list[bool] = field(default_factory=list)
-
-
-def make_samples(row: Conversation | Tokenized, template: ChatTemplate, max_length: int, last_only: bool) -> Samples:
-    counts: Counts = defaultdict(int)
+def make_samples(row: Conversation | Tokenized, template: ChatTemplate, rules: SampleRules) -> RowSamples:
+    counts = Counts()
     if isinstance(row, Tokenized):
-        drafts = [_Draft(row.input_ids, [False, *row.loss_mask[1:]])] if any(row.loss_mask[1:]) else []
-        questions: list = [token for token, supervised in zip(row.input_ids, row.loss_mask) if not supervised]
+        sequences = _as_given(row)
     else:
-        drafts = _render_answers(row, template, last_only, counts)
+        sequences = _tokenize(row, template, rules.last_answer_only, counts)
+    if not sequences and counts.unrendered_calls:
+        raise RowError("the chat template does not render tool calls")
+    if not sequences:
+        raise RowError("no answer to learn from; `dflash regenerate` answers bare prompts")
+
+    samples = []
+    for sequence in sequences:
+        if sample := _cut(sequence, rules.max_length, counts):
+            samples.append(sample)
+    if len(samples) > 1:
+        counts.split = 1
+        counts.split_tokens = sum(len(sample) for sample in samples[:-1])
+    return RowSamples(samples, _group(row), counts)
+
+
+def _as_given(row: Tokenized) -> list[Tokenized]:
+    mask = [False, *row.loss_mask[1:]]  # nothing comes before the first token to predict it from
+    return [Tokenized(row.input_ids, mask)] if any(mask) else []
+
+
+def _tokenize(conversation: Conversation, template: ChatTemplate, last_only: bool, counts: Counts) -> list[Tokenized]:
+    """An answer joins the sequence before it if its prompt begins with that sequence, and else starts a new one."""
+    turns = supervised_turns(conversation)
+    if last_only:
+        turns = turns[-1:]
+    encoder = _ExchangeEncoder(template)
+    sequences: list[Tokenized] = []
+    for turn in turns:
+        exchange = render_exchange(conversation, turn, template, counts)
+        if exchange is None:
+            continue
+        prompt_ids, answer_ids = encoder.encode(exchange)
+        mask = []
+        if sequences and prompt_ids[: len(sequences[-1].input_ids)] == sequences[-1].input_ids:
+            mask = sequences.pop().loss_mask
+        mask += [False] * (len(prompt_ids) - len(mask))
+        mask += [True] * len(answer_ids)
+        sequences.append(Tokenized(prompt_ids + answer_ids, mask))
+    return sequences
+
+
+def _cut(sequence: Tokenized, max_length: int, counts: Counts) -> Tokens | None:
+    """Up to the last supervised token within `max_length`, since nothing after it is ever looked at."""
+    mask = bytes(sequence.loss_mask)
+    lost = mask.count(True, max_length)
+    counts.answer_tokens_lost += lost
+    length = mask.rfind(True, 0, max_length) + 1
+    if not length:
+        counts.dropped += 1
+        return None
+    if lost:
+        counts.truncated += 1
+    counts.answer_tokens += mask.count(True) - lost
+    return Tokens(np.array(sequence.input_ids[:length], WORD), np.frombuffer(mask, bool, length))
+
+
+def _group(row: Conversation | Tokenized) -> int:
+    questions: list
+    if isinstance(row, Tokenized):
+        questions = [token for token, supervised in zip(row.input_ids, row.loss_mask) if not supervised]
+    else:
         questions = [message.content for message in row.messages if message.role != "assistant"]
-    if not drafts:
-        raise RowError("the chat template does not render tool calls" if counts["unrendered_calls"] else NO_ANSWER)
-    words = []
-    for draft in drafts:
-        mask = bytes(draft.mask)
-        counts["answer_tokens_lost"] += (lost := mask.count(1, max_length))
-        if not (length := mask.rfind(1, 0, max_length) + 1):  # nothing after the last supervised token is looked at
-            counts["dropped"] += 1
-            continue
-        counts["truncated"] += lost > 0
-        counts["answer_tokens"] += mask.count(1) - lost
-        words.append(token_words(np.array(draft.ids[:length], np.uint32), np.frombuffer(mask, bool, length)))
-    if len(words) > 1:
-        counts.update(split=1, split_tokens=sum(map(len, words[:-1])))
-    return Samples(words, int(checksum([ascii(questions).encode()]), 16), counts)
+    return int(checksum([ascii(questions).encode()]), 16)
 
 
-def _render_answers(row: Conversation, template: ChatTemplate, last_only: bool, counts: Counts) -> list[_Draft]:
-    messages = row.messages
-    asked = next((turn for turn, message in enumerate(messages) if message.role == "user"), len(messages))
-    turns = [t for t in range(asked, len(messages)) if messages[t].role == "assistant" and messages[t].supervised]
-    drafts: list[_Draft] = []
-    known_text, known_ids = "", list[int]()  # text that is tokenized already, and ends in the end-of-turn token
-    for turn in turns[-1:] if last_only else turns:
-        if (texts := _prompt_and_answer(row, turn, template, counts)) is None:
-            continue
-        prompt, answer = texts
-        if not (known_text and prompt.startswith(known_text)):  # many rows share their first turn, the system prompt
-            known_text = prompt[: prompt.find(template.end_text) + len(template.end_text)]
-            known_ids = template.encode_shared(known_text)
-        if known_ids[-1:] == [template.end_token]:
-            prompt_ids = known_ids + template.encode(template.decode(known_ids[-1:]) + prompt[len(known_text) :])[1:]
-        else:
-            prompt_ids = template.encode(prompt)
-        answer_ids, seamless = _encode_answer(template, prompt, answer)
-        if not drafts or prompt_ids[: len(drafts[-1].ids)] != drafts[-1].ids:
-            drafts.append(_Draft())
-        draft = drafts[-1]
-        draft.mask += [False] * (len(prompt_ids) - len(draft.ids)) + [True] * len(answer_ids)
-        draft.ids = known_ids = prompt_ids + answer_ids
-        known_text = prompt + answer if seamless and answer_ids[-1] == template.end_token else ""
-    return drafts
+class _ExchangeEncoder:
+    """Tokenizes a conversation's exchanges in turn, without going again over the text that they share."""
 
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self.known_text = ""  # ends in the end-of-turn token, after which tokenizing can pick up
+        self.known_ids: list[int] = []
 
-def _prompt_and_answer(row: Conversation, turn: int, template: ChatTemplate, counts: Counts) -> tuple[str, str] | None:
-    """The text before an answer and the answer's own, or None if there is nothing in it to learn."""
-    before, message = row.messages[:turn], row.messages[turn]
-    if message.reasoning and not template.keeps_reasoning:
-        counts["unrendered_reasoning"] += 1
-        message = replace(message, reasoning="")
-    if not (message.content.strip() or message.reasoning or message.tool_calls):
-        return None
-    thinks = bool(message.reasoning)
-    prompt = template.render(before, row.tools, prompt=True, enable_thinking=thinks)
-    answer = _after(prompt, template, (*before, message), row, thinks)
-    if not all(call["function"]["name"] in answer for call in message.tool_calls):
-        counts["unrendered_calls"] += 1
-        return None
-    if answer.endswith(template.closing):
-        answer = answer.removesuffix(template.closing) + ("" if message.cut_off else template.end_text)
-    if message.cut_off:
-        counts["cut_off"] += 1
-        if not message.content and not message.tool_calls and END_THINK in answer:
-            answer = answer.rpartition(END_THINK)[0].rstrip("\n")  # the template closed a thought that never ended
-    return (prompt, answer) if answer else None
+    def encode(self, exchange: Exchange) -> tuple[list[int], list[int]]:
+        """The prompt's tokens and the answer's."""
+        prompt_ids = self._encode_prompt(exchange.prompt)
+        answer_ids = self._encode_seamlessly(exchange)
+        self.known_text = ""
+        if answer_ids is None:  # the prompt's tokens stand, as they do in a server
+            answer_ids = self.template.encode(exchange.answer)
+        elif answer_ids[-1] == self.template.end_token:
+            self.known_text = exchange.prompt + exchange.answer
+            self.known_ids = prompt_ids + answer_ids
+        return prompt_ids, answer_ids
 
+    def _encode_prompt(self, prompt: str) -> list[int]:
+        template = self.template
+        if not (self.known_text and prompt.startswith(self.known_text)):
+            first_turn_end = prompt.find(template.end_text) + len(template.end_text)
+            self.known_text = prompt[:first_turn_end]
+            self.known_ids = template.encode_recurring(self.known_text)  # often a system prompt that many rows share
+        if self.known_ids[-1:] != [template.end_token]:
+            return template.encode(prompt)
+        # The rest follows the end token once more, or a tokenizer might treat it as the start of a text.
+        rest = template.decode(self.known_ids[-1:]) + prompt.removeprefix(self.known_text)
+        return self.known_ids + template.encode(rest)[1:]
 
-def _after(prompt: str, template: ChatTemplate, messages: tuple[Message, ...], row: Conversation, thinks: bool) -> str:
-    message = messages[-1]
-    if not thinks and END_THINK in message.content and template.keeps_reasoning:
-        # A quoted closing tag would make the template take the start of the answer for reasoning.
-        messages = (*messages[:-1], replace(message, reasoning="\n"))
-    text = template.render(messages, row.tools, enable_thinking=thinks)
-    if not text.startswith(prompt):
-        raise RowError("the answer does not follow the template's generation prompt; check --template-args")
-    return text[len(prompt) :]
-
-
-def _encode_answer(template: ChatTemplate, prompt: str, answer: str) -> tuple[list[int], bool]:
-    """The answer's tokens, and whether prompt and answer would give the same ones when tokenized as one text.
-
-    They do not when, say, a newline merges across the boundary. The prompt's tokens stand, as they do in a server.
-    """
-    header = prompt[max([0, *(prompt.rfind(mark) for mark in template.marks)]) :]
-    header_ids, joint = template.encode_shared(header), template.encode(header + answer)
-    if joint[: len(header_ids)] == header_ids:
-        return joint[len(header_ids) :], True
-    return template.encode(answer), False
+    def _encode_seamlessly(self, exchange: Exchange) -> list[int] | None:
+        """The answer's tokens when it is one text with its prompt. None if that changes the prompt's tokens, as a
+        newline that merges across the boundary does.
+        """
+        last_mark = max((exchange.prompt.rfind(mark) for mark in self.template.marks), default=0)
+        header = exchange.prompt[max(last_mark, 0) :]
+        header_ids = self.template.encode_recurring(header)
+        joint_ids = self.template.encode(header + exchange.answer)
+        if joint_ids[: len(header_ids)] != header_ids:
+            return None
+        return joint_ids[len(header_ids) :]

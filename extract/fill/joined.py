@@ -19,8 +19,9 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.target.weights import load_config, load_model, tapped
+from dflash_pipeline.common.target.config import load_config
+from dflash_pipeline.common.target.taps import tapped
+from dflash_pipeline.common.target.weights import load_model
 
 ATTENTION = "packed_samples"  # transformers takes any name with "flash" in it for FlashAttention
 COMPILED_TYPES = ("llama", "qwen3", "qwen3_5_text")
@@ -46,7 +47,7 @@ class PackedTarget:
                 layer.forward = _for_any_length(layer.forward)
 
     @classmethod
-    def load(cls, target: Location, devices: Sequence[str], layers: Sequence[int], compile: bool) -> "PackedTarget":
+    def load(cls, target: str, devices: Sequence[str], layers: Sequence[int], compile: bool) -> "PackedTarget":
         config = load_config(target)
         packs = config.model_type in PACKED_TYPES and not getattr(config, "sliding_window", None)
         model = load_model(target, devices, **{"attn_implementation": ATTENTION} if packs else {})

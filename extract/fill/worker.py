@@ -44,7 +44,7 @@ def fill(worker: Worker, settings: ExtractSettings, pending: list[int]) -> None:
     shards = [cache.shards[number] for number in pending[worker.rank :: worker.world]]
     if not shards and worker.rank:
         return
-    target = PackedTarget.load(settings.target, worker.devices, cache.manifest.layers, settings.compile)
+    target = PackedTarget.load(str(settings.target), worker.devices, cache.manifest.layers, settings.compile)
     filler = Filler(cache, target, settings.batch_tokens)
     if worker.rank == 0:
         filler.write_common_files(settings.seed)

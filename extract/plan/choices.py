@@ -28,7 +28,7 @@ def choose_layers(settings: ExtractSettings, depth: int, like: Manifest | None) 
             raise UserError(f"Cannot read --layers {settings.layers!r}. Write it like 1,16,31,46,61.") from None
     if settings.layers_from:
         try:
-            config = json.loads((model_folder(settings.layers_from, weights=False) / "config.json").read_bytes())
+            config = json.loads((model_folder(str(settings.layers_from), weights=False) / "config.json").read_bytes())
             asked["--layers-from"] = (config | config.get("dflash_config", {}))["target_layer_ids"]
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{settings.layers_from} is not a drafter: its config has no target_layer_ids.") from None
@@ -48,7 +48,7 @@ def choose_layers(settings: ExtractSettings, depth: int, like: Manifest | None) 
 def choose_mask_token(template: ChatTemplate, used: np.ndarray) -> int:
     """An embedding row that text never uses: one without a token if there is any, else a spare special token."""
     tokenizer, vocabulary = template.tokenizer, len(used)
-    special = sorted(number for text, number in template.added.items() if text not in str(template.source))
+    special = sorted(number for text, number in template.added_tokens.items() if text not in str(template.jinja))
     released = [RELEASED_MASK_TOKENS[vocabulary]] if vocabulary in RELEASED_MASK_TOKENS else []
     reserved = {tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id}
     for token in (*released, *range(len(tokenizer), vocabulary), *special[::-1], *range(vocabulary)[::-1]):

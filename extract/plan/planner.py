@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -15,15 +15,18 @@ import numpy as np
 from dflash_pipeline.common.cache import manifest as layout
 from dflash_pipeline.common.cache.manifest import CALIBRATION, CALIBRATION_COPY, Manifest, record_key
 from dflash_pipeline.common.cache.reader import DamagedCache, FeatureCache, file_record, read_manifest
-from dflash_pipeline.common.cache.summary import CacheSummary, SampleText, text_spans
+from dflash_pipeline.common.cache.summary import CacheSummary, SampleText
 from dflash_pipeline.common.console import human_size, say
-from dflash_pipeline.common.data.reader import Reader
-from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.data.rejections import as_json_lines
+from dflash_pipeline.common.data.resolve import load_template, open_reader
+from dflash_pipeline.common.data.samples import SampleRules
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL, writing
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.storage.store import Store, open_store
-from dflash_pipeline.common.target import weights as target
+from dflash_pipeline.common.target.config import load_config
+from dflash_pipeline.common.target.hub import portable_name
+from dflash_pipeline.common.target.weights import target_fingerprint
 from dflash_pipeline.extract.settings import DEFAULT_CODEC, ExtractSettings
 
 from .choices import choose_layers, choose_mask_token
@@ -39,17 +42,18 @@ class Job:
 
     def __init__(self, settings: ExtractSettings) -> None:
         self.settings, self.store = settings, open_store(settings.cache)
-        self.config = target.load_config(settings.target)
+        self.config = load_config(str(settings.target))
         self.like = FeatureCache.open(settings.like) if settings.like else None
         self.layers = choose_layers(settings, self.config.num_hidden_layers, self.like.manifest if self.like else None)
         usual = self.like.manifest.codec if self.like else DEFAULT_CODEC
         self.codec = settings.codec or (None if settings.max_size else usual)
         if settings.top_k > self.config.vocab_size:
             raise UserError(f"--top-k is larger than the target's vocabulary of {self.config.vocab_size}.")
-        self.reader = Reader(settings, ChatTemplate.load(settings), self.config.vocab_size)
+        self.reader = open_reader(settings, load_template(settings), self.config.vocab_size)
+        self.rules = SampleRules(settings.max_length, settings.turns == "last")
 
     def forecast(self) -> CacheSummary:
-        corpus = read_corpus(self.reader, self.settings, None)
+        corpus = read_corpus(self.reader, self.rules, previews=self.settings.preview)
         plans = self._plans(corpus)
         plan, samples = choose(plans, self.codec, corpus.samples, self.settings), corpus.samples
         sources, tokenizer = plan.manifest.sources, self.reader.template.backend
@@ -59,16 +63,16 @@ class Job:
             samples=len(samples),
             validation_samples=plan.manifest.validation_samples,
             tokens=int(samples["length"].sum()),
-            rejected=corpus.counts["rejected"],
+            rejected=corpus.counts.rejected,
             bytes=plan.size,
             codec=plan.manifest.codec,
             layers=self.layers,
             complete=False,
-            counts=corpus.counts,
+            counts=asdict(corpus.counts),
             shards=len(plan.manifest.shards(plan.index)),
             shown=[
-                SampleText(sources[sample["source"]], int(sample["line"]), text_spans(tokenizer, words))
-                for sample, words in zip(samples, corpus.first_words)
+                SampleText(sources[sample["source"]], int(sample["line"]), words.spans(tokenizer))
+                for sample, words in zip(samples, corpus.previews)
             ],
             length_percentiles={f"p{p}": int(np.percentile(samples["length"], p)) for p in PERCENTILES},
             bytes_by_codec={codec: other.size for codec, other in plans.items()},
@@ -119,7 +123,7 @@ class Job:
 
     def _plan_new(self) -> Manifest:
         with self._spool() as spool:
-            corpus = read_corpus(self.reader, self.settings, spool)
+            corpus = read_corpus(self.reader, self.rules, spool)
             plans = self._plans(corpus)
             plan = choose(plans, self.codec, corpus.samples, self.settings)
             if (free := self.store.free_bytes()) is not None and plan.size > free:
@@ -131,14 +135,14 @@ class Job:
     def _check_and_mend(self, cache: FeatureCache) -> None:
         manifest, deep = cache.manifest, self.settings.verify
         recorded = {"calibration": "its own", "codec": manifest.codec, "layers": manifest.layers}
-        recorded |= manifest.settings | manifest.fingerprints
-        current = self.settings.defining() | self._fingerprints | {"layers": self.layers}
+        recorded |= self.settings.defining().implied | manifest.settings | manifest.fingerprints
+        current = self.settings.defining().values | self._fingerprints | {"layers": self.layers}
         current |= {"codec": self.codec or manifest.codec} | self._borrowed(manifest.codec)
         refuse_changes(cache.url, recorded, current, "Restore them to resume, or choose a new --cache (see --like).")
         if faults := cache.plan_faults(deep):
             say(f"Planning again, to rebuild {', '.join(faults)}.")
             with self._spool() as spool:
-                corpus = read_corpus(self.reader, self.settings, spool)
+                corpus = read_corpus(self.reader, self.rules, spool)
                 for key, data in self._files(self._plans(corpus)[manifest.codec], corpus, spool):
                     if key in faults and file_record([data]) == manifest.files[key]:
                         self.store.write(key, [data])
@@ -154,10 +158,10 @@ class Job:
 
     @cached_property
     def _fingerprints(self) -> dict[str, str]:
-        weights = target.fingerprint(self.settings.target)
+        weights = target_fingerprint(str(self.settings.target))
         if self.like and self.like.manifest.fingerprints["target"] != weights:
             raise UserError(f"--like {self.like.url} was made from another target ({self.like.manifest.target}).")
-        return {"target": weights, "data": self.reader.fingerprint()} | self.reader.template.fingerprints()
+        return {"target": weights} | self.reader.fingerprints()
 
     def _borrowed(self, codec: str) -> dict[str, str]:
         """The fingerprint of the calibration that --like lends. It serves only its own codec."""
@@ -167,11 +171,11 @@ class Job:
 
     def _plans(self, corpus: Corpus) -> dict[str, Plan]:
         base = Manifest(
-            target=target.portable_name(self.settings.target),
+            target=portable_name(str(self.settings.target)),
             target_config=json.loads(self.config.to_json_string(use_diff=False)),
             tied_head=bool(getattr(self.config, "tie_word_embeddings", False)),
             fingerprints={},
-            settings=self.settings.defining(),
+            settings=self.settings.defining().to_json(),
             codec=DEFAULT_CODEC,
             layers=self.layers,
             top_k=self.settings.top_k,
@@ -183,10 +187,10 @@ class Job:
             shard_tokens={},
             validation_samples=0,
             sources=[source.name for source in self.reader.sources],
-            counts=corpus.counts,
+            counts=asdict(corpus.counts),
             files={},
         )
-        extra = sum(len(data) for _, data in self._side_files()) + 2 * len(json.dumps(base.target_config))
+        extra = sum(len(data) for _, data in self._side_files(corpus)) + 2 * len(json.dumps(base.target_config))
         plans = plan_codecs(corpus.samples, base, self.settings, extra)
         return {
             codec: replace(plan, manifest=replace(plan.manifest, fingerprints=self._borrowed(codec)))
@@ -194,14 +198,14 @@ class Job:
         }
 
     def _files(self, plan: Plan, corpus: Corpus, spool: IO[bytes]) -> Iterator[tuple[str, bytes]]:
-        return chain(plan_files(plan, spooled_words(spool, corpus.samples["length"], plan.order)), self._side_files())
+        return chain(plan_files(plan, spooled_words(spool, corpus, plan.order)), self._side_files(corpus))
 
-    def _side_files(self) -> Iterator[tuple[str, bytes]]:
+    def _side_files(self, corpus: Corpus) -> Iterator[tuple[str, bytes]]:
         template = self.reader.template
-        yield layout.REJECTED, self.reader.rejected_lines()
+        yield layout.REJECTED, as_json_lines(corpus.rejections)
         yield f"{layout.TARGET_FILES}/config.json", self.config.to_json_string().encode()
         yield f"{layout.TARGET_FILES}/tokenizer.json", template.backend.to_str().encode()
-        yield f"{layout.TARGET_FILES}/chat_template.jinja", str(template.source).encode()
+        yield f"{layout.TARGET_FILES}/chat_template.jinja", str(template.jinja).encode()
 
     @contextmanager
     def _spool(self) -> Iterator[IO[bytes]]:

@@ -1,56 +1,74 @@
 """Rewriting one conversation turn by turn, whoever supplies the answers."""
 
 import json
-from collections.abc import Generator
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from dflash_pipeline.common.data.conversation import Conversation, Message
 
-# Yields the conversation so far whenever it needs an answer, is sent that answer, and returns the new conversation.
-Dialogue = Generator[Conversation, Message, Conversation]
+
+class Dialogue:
+    """Every answer is replaced and every open question answered. Answers marked as unsupervised are kept.
+
+    Call `next_question` and `answer` in turn until there is no question left. `so_far` is then the result.
+    """
+
+    def __init__(self, original: Conversation) -> None:
+        self.tools = original.tools
+        self.prompts_only = all(message.role != "assistant" for message in original.messages)
+        self.remaining = deque(original.messages)
+        self.written: list[Message] = []
+        self.original_calls: tuple[dict[str, Any], ...] = ()  # of the answer that is being replaced
+        self.turn_is_over = False  # the target replied without tools, so the original's further steps are left out
+
+    def so_far(self) -> Conversation:
+        return Conversation(tuple(self.written), self.tools)
+
+    def next_question(self) -> Conversation | None:
+        while self.remaining:
+            message = self.remaining.popleft()
+            if message.role == "user":
+                self.turn_is_over = False
+            if self.turn_is_over and message.role != "system":
+                continue
+            self.original_calls = message.tool_calls
+            if self._is_replaced(message):
+                return self.so_far()
+            self.written.append(message)
+            if self._is_left_open(message):
+                return self.so_far()
+        return None
+
+    def answer(self, answer: Message) -> None:
+        same_calls = _comparable(answer.tool_calls) == _comparable(self.original_calls)
+        if same_calls:  # keep their ids, which the tools' results refer to
+            answer = replace(answer, tool_calls=self.original_calls)
+        self.written.append(answer)
+        self.turn_is_over = not answer.tool_calls
+        if answer.cut_off or (answer.tool_calls and not same_calls):  # nothing that follows would fit
+            self.remaining.clear()
+
+    def _is_replaced(self, message: Message) -> bool:
+        user_has_spoken = any(earlier.role == "user" for earlier in self.written)
+        return message.role == "assistant" and message.supervised and user_has_spoken
+
+    def _is_left_open(self, message: Message) -> bool:
+        if message.role not in ("user", "tool"):
+            return False
+        if not self.remaining:
+            return True
+        return self.prompts_only and self.remaining[0].role == "user"
 
 
-def rewrite(source: Conversation) -> Dialogue:
-    """Every answer is replaced and every open question answered. Answers marked as unsupervised are kept."""
-    written: list[Message] = []
-    prompts_only = all(message.role != "assistant" for message in source.messages)
-    answered = False  # the target replied without the tools that the source used, so their results are left out
-    for message, following in zip(source.messages, [*source.messages[1:], None]):
-        answered &= message.role != "user"
-        if answered and message.role != "system":
-            continue
-        asked = any(earlier.role == "user" for earlier in written)
-        replaces = message.role == "assistant" and message.supervised and asked
-        if not replaces:
-            written.append(message)
-        left_open = message.role in ("user", "tool") and (
-            following is None or (prompts_only and following.role == "user")
-        )
-        if replaces or left_open:
-            answer = yield Conversation(tuple(written), source.tools)
-            same_calls = _calls(answer) == _calls(message)
-            written.append(replace(answer, tool_calls=message.tool_calls) if same_calls else answer)  # keeps their ids
-            if answer.cut_off or (answer.tool_calls and not same_calls):  # nothing that follows would fit
-                break
-            answered = not answer.tool_calls
-    return Conversation(tuple(written), source.tools)
-
-
-def as_row(conversation: Conversation) -> dict[str, Any]:
-    messages = [
-        message.plain()
-        | ({"finish_reason": "length"} if message.cut_off else {})
-        | ({} if message.supervised else {"loss": False})
-        for message in conversation.messages
-    ]
-    return {"messages": messages} | ({"tools": conversation.tools} if conversation.tools else {})
-
-
-def _calls(message: Message) -> list[tuple[str, dict[str, str]]]:
+def _comparable(calls: tuple[dict[str, Any], ...]) -> list[tuple[str, dict[str, str]]]:
     """Names and arguments, with the values as text, since some templates write them without their types."""
-    functions = [call["function"] for call in message.tool_calls]
-    return [
-        (f["name"], {key: v if isinstance(v, str) else json.dumps(v) for key, v in f["arguments"].items()})
-        for f in functions
-    ]
+    comparable = []
+    for call in calls:
+        arguments = {name: _as_text(value) for name, value in call["function"]["arguments"].items()}
+        comparable.append((call["function"]["name"], arguments))
+    return comparable
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,115 +1,68 @@
-"""Answers from the target loaded in this process, a batch at a time."""
+"""Answers from the target loaded in this process, for a batch of conversations at a time."""
 
-import json
-import re
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from itertools import islice
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, GenerationConfig
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from dflash_pipeline.common.console import say
-from dflash_pipeline.common.data.conversation import THINK, Conversation, Message, parse_message
-from dflash_pipeline.common.data.template import ChatTemplate
-from dflash_pipeline.common.errors import RowError, UserError
-from dflash_pipeline.common.target.weights import load_model, stop_tokens, varying_lengths
-from dflash_pipeline.extract.settings import RegenerateSettings
+from dflash_pipeline.common.data.reader import Row
+from dflash_pipeline.common.errors import RowError
+from dflash_pipeline.common.target.decoder import BatchDecoder, stop_tokens
+from dflash_pipeline.common.target.weights import load_model
+from dflash_pipeline.common.workers.ranks import Worker
 
-ATTENTION = "grouped_decoding"
-TOOL_CALL = re.compile(r"\s*<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)
-FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
-PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+from .dialogue import Dialogue
+from .generated_text import opens_thought, parse_answer
+from .task import Task
 
 
-class LocalAnswers:
-    def __init__(self, settings: RegenerateSettings, template: ChatTemplate, devices: Sequence[str]) -> None:
-        self.template, self.batch_size = template, settings.batch_size
-        self.model = load_model(settings.target, devices)
-        if self.model.config._attn_implementation == "sdpa":
-            self.model.set_attn_implementation(ATTENTION)
-        self.stops = stop_tokens(self.model, template.end_token)
-        sampling = {"do_sample": True, "temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0}
-        # A new config, so that no penalty or cut-off from the model's own applies unasked.
-        self.model.generation_config = GenerationConfig(
-            max_new_tokens=settings.max_new_tokens,
-            eos_token_id=self.stops or None,
-            pad_token_id=self.stops[0] if self.stops else 0,
-            **sampling if settings.temperature else {},
-        )
-
-    def __call__(self, questions: list[Conversation]) -> list[Message | RowError]:
-        answers: dict[int, Message | RowError] = {}
-        prompts = {}
-        for number, question in enumerate(questions):
-            try:
-                text = self.template.render(question.messages, question.tools, prompt=True)
-                prompts[number] = text, self.template.encode(text)
-                if len(prompts[number][1]) >= self.model.config.max_position_embeddings:
-                    raise RowError("the prompt is longer than the target's context")
-            except RowError as error:
-                answers[number] = error
-        waiting = sorted(set(prompts) - set(answers), key=lambda number: -len(prompts[number][1]))
-        while batch := waiting[: self.batch_size]:
-            try:
-                generated = self._generate([prompts[number][1] for number in batch])
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise UserError("Out of GPU memory on a single prompt. Raise --gpus-per-target.") from None
-                self.batch_size = len(batch) // 2
-                say(f"Out of GPU memory: going on with batches of {self.batch_size}.")
-                continue
-            for number, ids in zip(batch, generated):
-                end = next((at for at, token in enumerate(ids) if token in self.stops), None)
-                text = self.template.decode(ids[:end])
-                answers[number] = parse_answer(prompts[number][0], text, end is None, bool(questions[number].tools))
-            waiting = waiting[len(batch) :]
-        return [answers[number] for number in range(len(questions))]
-
-    def _generate(self, prompts: list[list[int]]) -> list[list[int]]:
-        width, device = max(map(len, prompts)), self.model.device
-        ids = torch.tensor([[self.model.generation_config.pad_token_id] * (width - len(p)) + p for p in prompts])
-        mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-        with varying_lengths():
-            return self.model.generate(input_ids=ids.to(device), attention_mask=mask.to(device))[:, width:].tolist()
+@dataclass(frozen=True)
+class _Question:
+    row: Row
+    dialogue: Dialogue
+    prompt_ids: list[int]
+    in_thought: bool
 
 
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> tuple[Tensor, Any]:
-    """With padding, transformers copies the whole decoding cache for each query head at every step. For one new
-    token, the heads that share their keys can instead be the queries of one head.
-    """
-    if q.shape[2] > 1:
-        return sdpa_attention_forward(module, q, k, v, mask, **options)
-    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
-    out = F.scaled_dot_product_attention(grouped, k, v, mask, scale=options.get("scaling"))
-    return out.reshape(len(q), 1, q.shape[1], -1), None
+def answer_locally(worker: Worker, task: Task, target: str, batch_size: int) -> None:
+    model = load_model(target, worker.devices)
+    decoder = BatchDecoder(model, stop_tokens(model, task.reader.template.end_token), task.sampling, batch_size)
+    rows = task.rows(task.unfinished[worker.rank :: worker.world])
+    while batch := list(islice(rows, batch_size)):
+        torch.manual_seed(task.seed_for(batch[0]))
+        _rewrite_batch(batch, task, decoder)
 
 
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+def _rewrite_batch(rows: list[Row], task: Task, decoder: BatchDecoder) -> None:
+    """Each round answers the next question of every conversation that still has one."""
+    context_length = decoder.model.config.max_position_embeddings
+    dialogues = [(row, Dialogue(task.reader.conversation(row))) for row in rows]
+    while dialogues:
+        questions = []
+        for row, dialogue in dialogues:
+            if question := _ask_or_finish(row, dialogue, task, context_length):
+                questions.append(question)
+        completions = decoder.complete([question.prompt_ids for question in questions])
+        for question, completion in zip(questions, completions):
+            answer = parse_answer(
+                task.reader.template.decode(completion.ids),
+                in_thought=question.in_thought,
+                cut_off=completion.cut_off,
+                has_tools=bool(question.dialogue.tools),
+            )
+            question.dialogue.answer(answer)
+        dialogues = [(question.row, question.dialogue) for question in questions]
 
 
-def parse_answer(prompt: str, text: str, cut_off: bool, has_tools: bool) -> Message:
-    """Raw generated text as a message, with its reasoning and tool calls apart."""
-    opened = THINK + "\n" if prompt.rstrip().endswith(THINK) else ""
-    message = parse_message({"role": "assistant", "content": opened + text, "finish_reason": cut_off and "length"})
-    first = TOOL_CALL.search(message.content)
-    if not has_tools or not first or TOOL_CALL.sub("", message.content[first.start() :]).strip():
-        return message
+def _ask_or_finish(row: Row, dialogue: Dialogue, task: Task, context_length: int) -> _Question | None:
+    conversation = dialogue.next_question()
+    if conversation is None:
+        task.finish(row, dialogue.so_far())
+        return None
+    template = task.reader.template
     try:
-        calls = [_tool_call(body) for body in TOOL_CALL.findall(message.content)]
-        structured = parse_message({"role": "assistant", "tool_calls": calls})
-    except (ValueError, RowError):  # a malformed call stays the text that the target wrote
-        return message
-    return replace(message, content=message.content[: first.start()], tool_calls=structured.tool_calls)
-
-
-def _tool_call(body: str) -> Any:
-    """Qwen3 writes a call as JSON, and Qwen3.5 as tags."""
-    if tagged := FUNCTION.fullmatch(body):
-        return {"name": tagged[1], "arguments": dict(PARAMETER.findall(tagged[2]))}
-    return json.loads(body)
+        prompt = template.render_prompt(conversation)
+        return _Question(row, dialogue, template.encode_prompt(prompt, context_length), opens_thought(prompt))
+    except RowError as error:
+        task.finish(row, error)
+        return None

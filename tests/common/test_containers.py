@@ -13,8 +13,8 @@ import pyarrow.parquet
 import pytest
 
 from dflash_pipeline.api import FeatureCache, RegenerateSettings, UserError, regenerate
-from dflash_pipeline.common.data import sources as containers
-from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.containers import json_files
+from dflash_pipeline.common.data.resolve import open_reader
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.settings import DataSettings
@@ -31,7 +31,7 @@ TEMPLATE = ChatTemplate(make_tokenizer())
 
 def read(*data, **options):
     """Each row's line, and its conversation or the reason why it has none."""
-    reader, found = Reader(DataSettings(target="unused", data=data, **options), TEMPLATE, VOCABULARY), []
+    reader, found = open_reader(DataSettings(target="unused", data=data, **options), TEMPLATE, VOCABULARY), []
     for row in reader.rows():
         try:
             found.append((row.line, reader.parse(row)))
@@ -78,7 +78,7 @@ def test_text_files_however_they_are_saved(tmp_path, name, encoding):
 
 @pytest.mark.parametrize("piece", range(1, 12))
 def test_an_array_on_one_line_is_cut_rightly_wherever_its_pieces_end(tmp_path, monkeypatch, piece):
-    monkeypatch.setattr(containers, "PIECE_CHARS", piece + 2)
+    monkeypatch.setattr(json_files, "PIECE_CHARS", piece + 2)
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
     assert_clean(tmp_path / "rows.json")
 
@@ -191,7 +191,7 @@ def test_faults_in_a_csv_or_an_array_name_their_line(tmp_path):
 
 @pytest.mark.parametrize("form", ["{}\n{}\n{}\n", "[{},{},{}]"])
 def test_huge_and_deep_rows_are_refused_in_bounded_memory(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(containers, "MAX_ROW_CHARS", 1 << 20)
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARS", 1 << 20)
     deep = '{"messages": ' + "[" * 100_000 + "]" * 100_000 + "}"
     (tmp_path / "rows.json").write_text(
         form.format(json.dumps({"prompt": "x" * (40 << 20)}), deep, json.dumps(ROWS[0]))

@@ -6,11 +6,12 @@ from functools import cache
 
 import pytest
 
-from dflash_pipeline.common.cache.entries import split_words
-from dflash_pipeline.common.cache.summary import text_spans
-from dflash_pipeline.common.data.conversation import Rendered, parse_row
-from dflash_pipeline.common.data.samples import make_samples
+from dflash_pipeline.common.data.columns import Renames
+from dflash_pipeline.common.data.conversation import Rendered
+from dflash_pipeline.common.data.forms import parse_row
+from dflash_pipeline.common.data.samples import SampleRules, make_samples
 from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.data.transcripts import TranscriptParser
 from dflash_pipeline.common.errors import RowError
 from support import chat, make_tokenizer, sentence, template_source
 
@@ -27,20 +28,22 @@ def template(name, arguments="{}"):
     return ChatTemplate(make_tokenizer(template_source(name)), arguments=json.loads(arguments))
 
 
-def made(row, name, max_length=9999, last_only=False, arguments="{}", renames=None):
-    parsed, chosen = parse_row(json.dumps(row), renames or {}), template(name, arguments)
-    return make_samples(
-        chosen.parse(parsed.text) if isinstance(parsed, Rendered) else parsed, chosen, max_length, last_only
-    )
+def made(row, name, max_length=9999, last_only=False, arguments="{}", renames=()):
+    chosen = template(name, arguments)
+    parsed = parse_row(json.dumps(row), Renames(renames))
+    if isinstance(parsed, Rendered):
+        parsed = TranscriptParser(chosen).parse(parsed.text)
+    return make_samples(parsed, chosen, SampleRules(max_length, last_only))
 
 
 def words(row, name, **options):
-    return [sample.tolist() for sample in made(row, name, **options).words]
+    return [sample.words().tolist() for sample in made(row, name, **options).samples]
 
 
 def supervised(row, name, **options):
-    spans = (text_spans(template(name).backend, sample) for sample in made(row, name, **options).words)
-    return [[text for text, on in sample if on] for sample in spans]
+    """The supervised pieces of text of each sample."""
+    samples = made(row, name, **options).samples
+    return [[text for text, on in sample.spans(template(name).backend) if on] for sample in samples]
 
 
 def turns(*pairs, role="role", content="content"):
@@ -95,15 +98,16 @@ def test_every_form_gives_the_same_tokens_and_mask(name):
         text = template(name).tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=False)
         for form in (*forms, {"text": text}):
             assert words(form, name) == expected, form
-    ids, mask = (part.tolist() for part in split_words(made(SHORT, name).words[0]))
+    (sample,) = made(SHORT, name).samples
+    ids, mask = sample.ids.tolist(), sample.mask.tolist()
     labels = [token if on else -100 for token, on in zip(ids, mask)]
     padded = {"input_ids": [0, *ids], "labels": [-100, *labels], "attention_mask": [0] + [1] * len(ids)}
     for form in ({"input_ids": ids, "loss_mask": mask}, {"input_ids": ids, "labels": labels}, padded):
         assert words(form, name) == expected
     rivals = {"answer": "7", "response": "8", "instruction": "Other", "messages": LONG}
-    renames = {"problem": "prompt", "solution": "answer"}
+    renames = ["prompt=problem", "answer=solution"]
     assert words({"Problem": Q1, "solution": A1} | rivals, name, renames=renames) == expected
-    assert words({"chosen": SHORT} | rivals, name, renames={"chosen": "conversations"}) == expected
+    assert words({"chosen": SHORT} | rivals, name, renames=["conversations=chosen"]) == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -120,7 +124,7 @@ def test_every_way_of_writing_reasoning_gives_the_same(name):
     assert all(words(row, name) == words(rows[0], name) for row in rows)
     opened = {"qwen3": inline, "smollm2": A2}.get(name, inline.removeprefix("<think>\n"))
     assert supervised(rows[0], name) == [[opened + END]]
-    assert made(rows[0], name).counts["unrendered_reasoning"] == (name == "smollm2")
+    assert made(rows[0], name).counts.unrendered_reasoning == (name == "smollm2")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -144,7 +148,7 @@ def test_every_way_of_writing_tools_gives_the_same(name):
     answers = [text for sample in supervised(forms[0], name) for text in sample]
     assert answers[-1] == A1 + END and "sunny" not in "".join(answers)
     if name == "smollm2":  # its template drops the call, so there is nothing in that answer to learn
-        assert len(answers) == 1 and made(forms[0], name).counts["unrendered_calls"] == 1
+        assert len(answers) == 1 and made(forms[0], name).counts.unrendered_calls == 1
     else:
         assert answers[0].startswith("<tool_call>") and answers[0].endswith("</tool_call>" + END)
 
@@ -176,8 +180,8 @@ def test_each_answer_follows_exactly_the_prompt_that_a_server_would_build(name, 
     rng, tokenizer, tools = random.Random(0), template(name).tokenizer, [{"type": "function", "function": TOOL}]
     for _ in range(100):
         messages, found = random_conversation(rng), []
-        for sample in made({"messages": messages, "tools": tools}, name, arguments=arguments).words:
-            ids, mask = split_words(sample)
+        for sample in made({"messages": messages, "tools": tools}, name, arguments=arguments).samples:
+            ids, mask = sample.ids, sample.mask
             starts = [at for at in range(1, len(ids)) if mask[at] and not mask[at - 1]]
             stops = [at for at in range(1, len(ids) + 1) if mask[at - 1] and (at == len(ids) or not mask[at])]
             found += [(ids[:start].tolist(), tokenizer.decode(ids[start:stop])) for start, stop in zip(starts, stops)]
@@ -198,7 +202,7 @@ def test_each_answer_follows_exactly_the_prompt_that_a_server_would_build(name, 
     ("name", "expected"), [("smollm2", [[A1 + END, A2 + END]]), ("qwen3", [[A1 + END], [A2 + END]])]
 )
 def test_answers_share_a_sample_only_where_the_template_keeps_the_prefix(name, expected):
-    assert supervised(LONG, name) == expected and made(LONG, name).counts["split"] == len(expected) - 1
+    assert supervised(LONG, name) == expected and made(LONG, name).counts.split == len(expected) - 1
     assert supervised(LONG, name, last_only=True) == [[A2 + END]]
 
 
@@ -218,14 +222,15 @@ def test_quoted_headers_and_tags_are_just_text(name):
 @pytest.mark.parametrize("name", QWENS)
 def test_cut_off_answers_get_no_invented_ending(name):
     ((thought,),) = supervised(chat(Q1, "<think>\nLet me"), name)
-    assert (
-        thought.removeprefix("<think>\n") == "Let me" and made(chat(Q1, "<think>\nLet me"), name).counts["cut_off"] == 1
-    )
+    assert thought.removeprefix("<think>\n") == "Let me" and made(chat(Q1, "<think>\nLet me"), name).counts.cut_off == 1
     assert supervised([SHORT[0], SHORT[1] | {"finish_reason": "length"}], name) == [[A1]]
     (whole,) = words(SHORT, name)
     cut = made(SHORT, name, max_length=len(whole) - 2)
-    assert cut.words[0].tolist() == whole[:-2] and (cut.counts["truncated"], cut.counts["answer_tokens_lost"]) == (1, 2)
-    assert made(SHORT, name, max_length=5).counts["dropped"] == 1 and not made(SHORT, name, max_length=5).words
+    assert cut.samples[0].words().tolist() == whole[:-2] and (cut.counts.truncated, cut.counts.answer_tokens_lost) == (
+        1,
+        2,
+    )
+    assert made(SHORT, name, max_length=5).counts.dropped == 1 and not made(SHORT, name, max_length=5).samples
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.cache import manifest
 from dflash_pipeline.common.cache.encoding import CODECS
 from dflash_pipeline.common.storage.folder import FolderStore
-from dflash_pipeline.extract.plan import corpus
+from dflash_pipeline.extract.plan import tokenizing
 from support import dflash, extract_command, extract_to, files_of
 
 
@@ -52,8 +52,8 @@ def test_pca_says_when_there_are_too_few_tokens(tmp_path, target, data):
 
 
 def test_planning_on_all_cores_and_in_many_chunks_gives_the_same_samples(tmp_path, cache, target, data, monkeypatch):
-    monkeypatch.setattr(corpus, "BATCH_ROWS", 4)
-    monkeypatch.setattr(corpus, "cores", lambda: 3)
+    monkeypatch.setattr(tokenizing, "BATCH_ROWS", 4)
+    monkeypatch.setattr(tokenizing, "cores", lambda: 3)
     monkeypatch.setattr(manifest, "TOKEN_CHUNK", 100)
     extract_to(tmp_path, target, data)
     assert len(list((tmp_path / "input_ids" / "c").iterdir())) > 10

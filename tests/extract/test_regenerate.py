@@ -11,11 +11,14 @@ import httpx
 import pytest
 
 from dflash_pipeline.api import RegenerateSettings, UserError, regenerate
-from dflash_pipeline.common.data.conversation import Message, parse_row
+from dflash_pipeline.common.data.columns import Renames
+from dflash_pipeline.common.data.conversation import Message
+from dflash_pipeline.common.data.forms import parse_row
 from dflash_pipeline.common.data.template import ChatTemplate
-from dflash_pipeline.extract.regenerate import server_answers
-from dflash_pipeline.extract.regenerate.dialogue import as_row, rewrite
-from dflash_pipeline.extract.regenerate.local_answers import parse_answer
+from dflash_pipeline.common.target import servers
+from dflash_pipeline.extract.regenerate.dialogue import Dialogue
+from dflash_pipeline.extract.regenerate.generated_text import opens_thought, parse_answer
+from dflash_pipeline.extract.regenerate.output import as_row
 from support import (
     VOCABULARY,
     chat,
@@ -102,10 +105,11 @@ def test_generated_reasoning_and_tool_calls_render_back_to_the_same_text(name):
     template, question = ChatTemplate(make_tokenizer(template_source(name))), Message("user", "Rain?")
     prompt = template.render([question], prompt=True)
     whole = template.render([question, Message("assistant", "Checking.", "I need data.", (CALL, CALL))])
-    parsed = parse_answer(prompt, whole[len(prompt) :].removesuffix(template.closing), cut_off=False, has_tools=True)
+    generated, options = whole.removeprefix(prompt), {"in_thought": opens_thought(prompt), "has_tools": True}
+    parsed = parse_answer(generated.removesuffix(template.closing), cut_off=False, **options)
     assert (parsed.content, parsed.reasoning, len(parsed.tool_calls)) == ("Checking.", "I need data.", 2)
     assert template.render([question, parsed]) == whole
-    cut = parse_answer(prompt, whole[len(prompt) :].partition(" data")[0], cut_off=True, has_tools=True)
+    cut = parse_answer(generated.partition(" data")[0], cut_off=True, **options)
     assert (cut.content, cut.reasoning, cut.cut_off) == ("", "I need", True)
 
 
@@ -125,12 +129,13 @@ def test_generated_reasoning_and_tool_calls_render_back_to_the_same_text(name):
 def test_tool_results_are_kept_only_where_they_still_fit(first, expected):
     user, rest = chat("Rain?")["messages"], chat("", "old", "Thanks", "old")["messages"][1:]
     source = [*user, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": "sunny"}, *rest]
-    dialogue = rewrite(parse_row(source, {}))
-    with pytest.raises(StopIteration) as end:
-        for reply in (None, first, *[Message("assistant", "new")] * 5):
-            dialogue.send(reply)
-    assert [message.content for message in end.value.value.messages] == expected
-    assert parse_row(as_row(end.value.value), {}) == end.value.value
+    dialogue = Dialogue(parse_row(source, Renames()))
+    answers = iter([first, *[Message("assistant", "new")] * 5])
+    while dialogue.next_question():
+        dialogue.answer(next(answers))
+    rewritten = dialogue.so_far()
+    assert [message.content for message in rewritten.messages] == expected
+    assert parse_row(as_row(rewritten), Renames()) == rewritten
 
 
 @contextmanager
@@ -161,7 +166,7 @@ def answered(**message):
 
 def test_servers_are_shared_retried_and_never_overloaded(tmp_path, target, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(server_answers, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(servers, "FIRST_PAUSE_SECONDS", 0.01)
     requests, room, troubles = [], threading.Semaphore(2), {"1": [503, 429], "2": ["garbage"], "3": [400]}
 
     def reply(request):

@@ -7,16 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.console import show_progress
-from dflash_pipeline.common.data.template import ChatTemplate
+from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.target.weights import load_config, load_model, stop_tokens
+from dflash_pipeline.common.target.config import load_config
+from dflash_pipeline.common.target.decoder import stop_tokens
+from dflash_pipeline.common.target.weights import load_model
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.train.model.drafter import Drafter
 from dflash_pipeline.train.model.saved import SavedDrafter
 from dflash_pipeline.train.settings import EvalSettings
 
-from .prompts import Prompt, from_cache, from_data
+from .prompts import Prompt, held_out_prompts, prompts_from_data
 from .speculation import Decoded, decode, verifying_seconds
 
 SHORTEST_CONTEXT_BAND = 256
@@ -60,14 +63,17 @@ class Evaluation:
 def evaluate(settings: EvalSettings) -> Evaluation:
     """Decodes each prompt plainly and with each drafter, one at a time on the first device."""
     devices = device_groups(settings.devices, settings.gpus_per_target)[0]
-    config, template = load_config(settings.target), ChatTemplate.load(settings)
+    config, template = load_config(str(settings.target)), load_template(settings)
     saved = [SavedDrafter.open(name) for name in settings.drafter]
     for name, drafter in zip(settings.drafter, saved):
         drafter.config.require_target(config.to_dict(), str(name))
         if (settings.draft_tokens or 0) > drafter.config.draft_tokens:
             raise UserError(f"--draft-tokens is more than the {drafter.config.draft_tokens} that {name} drafts.")
-    prompts = from_cache(settings, template) if settings.cache else from_data(settings, template, config)
-    target = load_model(settings.target, devices)
+    if settings.cache:
+        prompts = held_out_prompts(FeatureCache.open(settings.cache), template, settings.skip, settings.limit)
+    else:
+        prompts = prompts_from_data(open_reader(settings, template, config.vocab_size), config.max_position_embeddings)
+    target = load_model(str(settings.target), devices)
     drafters = [drafter.load(target.device, target.dtype) for drafter in saved]
     stops = stop_tokens(target, template.end_token)
 

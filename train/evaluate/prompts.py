@@ -1,16 +1,17 @@
 """The prompts that `eval` decodes: from data files, or from the samples that a cache held out."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from dflash_pipeline.common.cache.entries import split_words
+import numpy as np
+
+from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.manifest import LINE, SOURCE
-from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.data.conversation import Conversation
 from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.rejections import review
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError, UserError
-from dflash_pipeline.train.settings import EvalSettings
+from dflash_pipeline.common.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -20,38 +21,40 @@ class Prompt:
     ids: list[int]
 
 
-def from_data(settings: EvalSettings, template: ChatTemplate, config: Any) -> list[Prompt]:
-    reader, prompts = Reader(settings, template, config.vocab_size), []
+def prompts_from_data(reader: Reader, context_length: int) -> list[Prompt]:
+    prompts = []
+    rejections = []
     for row in reader.rows():
         try:
-            ids = template.encode(_question(reader.conversation(row), template))
-            if len(ids) >= config.max_position_embeddings:
-                raise RowError("the prompt is longer than the target's context")
+            text = reader.template.render_prompt(_question(reader.conversation(row)))
+            ids = reader.template.encode_prompt(text, context_length)
             prompts.append(Prompt(reader.sources[row.source].name, row.line, ids))
         except RowError as error:
-            reader.reject(row.source, row.line, error)
-    reader.judge(len(prompts) + len(reader.rejected))
+            rejections.append(reader.rejection(row, error))
+    review(rejections, len(prompts) + len(rejections), reader.max_rejected)
     return prompts
 
 
-def _question(conversation: Conversation, template: ChatTemplate) -> str:
+def _question(conversation: Conversation) -> Conversation:
     """A conversation up to its last answer. Of several questions without answers, the first."""
     messages = conversation.messages
-    asking = [turn for turn, message in enumerate(messages) if message.role in ("user", "tool")]
-    answered = any(message.role == "assistant" for message in messages)
-    return template.render(messages[: asking[-1 if answered else 0] + 1], conversation.tools, prompt=True)
+    asking_turns = [turn for turn, message in enumerate(messages) if message.role in ("user", "tool")]
+    has_answers = any(message.role == "assistant" for message in messages)
+    last_turn = asking_turns[-1] if has_answers else asking_turns[0]
+    return replace(conversation, messages=messages[: last_turn + 1])
 
 
-def from_cache(settings: EvalSettings, template: ChatTemplate) -> list[Prompt]:
-    assert settings.cache is not None
-    cache, prompts = FeatureCache.open(settings.cache), {}
+def held_out_prompts(cache: FeatureCache, template: ChatTemplate, skip: int, limit: int | None) -> list[Prompt]:
     if cache.manifest.fingerprints["vocabulary"] != template.fingerprints()["vocabulary"]:
-        raise UserError(f"The cache {cache.url} was made with another tokenizer than {settings.target}'s.")
+        raise UserError(f"The cache {cache.url} was made with another tokenizer than the target's.")
+    prompts = {}  # by their tokens, since several samples may answer one
     for sample in range(cache.manifest.validation_samples):
-        ids, mask = split_words(cache.planned_words(range(sample, sample + 1)))
-        question = ids[: (~mask).nonzero()[0][-1] + 1].tolist()  # a sample ends with its last answer
+        tokens = Tokens.from_words(cache.planned_words(range(sample, sample + 1)))
+        last_unsupervised = np.flatnonzero(~tokens.mask)[-1]  # a sample ends with its last answer
+        ids = tokens.ids[: last_unsupervised + 1].tolist()
         source, line = cache.index[sample, [SOURCE, LINE]].tolist()
-        prompts[tuple(question)] = Prompt(cache.manifest.sources[source], line, question)
-    if not (chosen := list(prompts.values())[settings.skip :][: settings.limit]):
+        prompts[tuple(ids)] = Prompt(cache.manifest.sources[source], line, ids)
+    chosen = list(prompts.values())[skip:][:limit]
+    if not chosen:
         raise UserError(f"The cache {cache.url} has no held-out prompts to take. Give --data instead.")
     return chosen

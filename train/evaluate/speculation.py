@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 
-from dflash_pipeline.common.target.weights import tapped, varying_lengths
+from dflash_pipeline.common.target.decoder import varying_lengths
+from dflash_pipeline.common.target.taps import tapped
 from dflash_pipeline.common.workers.devices import synchronize
 from dflash_pipeline.train.compute.attention import visibility
 from dflash_pipeline.train.model.drafter import Drafter, Memory

@@ -34,7 +34,7 @@ class SavedDrafter:
     def open(cls, drafter: Location) -> "SavedDrafter":
         if (Path(drafter) / "drafter" / CONFIG).is_file():  # a run's folder
             drafter = Path(drafter) / "drafter"
-        folder, places, shapes = model_folder(drafter, weights=True), {}, {}
+        folder, places, shapes = model_folder(str(drafter), weights=True), {}, {}
         try:
             config = DrafterConfig.from_json(json.loads((folder / CONFIG).read_bytes()))
             for path in sorted(folder.glob("*.safetensors")):

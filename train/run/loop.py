@@ -84,7 +84,7 @@ class Loop:
     def __init__(self, trainer: Trainer, resumed: Checkpoint | None) -> None:
         self.trainer, self.job, self.team = trainer, trainer.job, trainer.team
         self.out, self.leads = Path(self.job.settings.out), self.team.worker.rank == 0
-        recipe = self.job.settings.defining() | {"warmup_steps": self.job.schedule.warmup}
+        recipe = self.job.settings.defining().to_json() | {"warmup_steps": self.job.schedule.warmup}
         self.state = resumed.state if resumed else State(0, self.job.config.to_json(), self.job.target, recipe)
         self.saved_step = self.state.step if resumed else None
         self.noticed = -math.inf

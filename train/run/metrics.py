@@ -44,7 +44,11 @@ class MetricsLog:
 
             name = json_checksum([str(run.resolve()), job.identity])
             try:
-                options: dict[str, Any] = {"id": name, "name": run.resolve().name, "config": job.settings.defining()}
+                options: dict[str, Any] = {
+                    "id": name,
+                    "name": run.resolve().name,
+                    "config": job.settings.defining().to_json(),
+                }
                 self.wandb = wandb.init(project=job.settings.wandb, dir=run, resume="allow", **options)
             except wandb.Error as error:
                 raise UserError(f"Cannot start Weights & Biases: {error} Log in, or set WANDB_MODE=offline.") from None

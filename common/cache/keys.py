@@ -1,0 +1,24 @@
+"""Where a cache keeps each of its files."""
+
+ROOT = "zarr.json"  # holds the manifest
+ROOT_COPY = "meta/root.json"
+LOCK = "meta/lock"
+RECORDS = "meta/done"
+INDEX = "index/c/0/0"
+REJECTED = "meta/rejected.jsonl"
+TARGET_CONFIG = "meta/target/config.json"
+TOKENIZER = "meta/target/tokenizer.json"
+CHAT_TEMPLATE = "meta/target/chat_template.jinja"
+FROZEN = "meta/frozen.safetensors"
+CALIBRATION = "meta/calibration.safetensors"
+CALIBRATION_COPY = "meta/calibration-copy.safetensors"  # no shard decodes without it, and a GPU may not repeat it
+COMMON_FILES = (FROZEN, CALIBRATION_COPY, CALIBRATION)  # what a worker writes before any shard, in this order
+
+# The two zarr arrays of shards.
+TRAINING = "features"
+VALIDATION = "validation"
+
+
+def record_key(key: str) -> str:
+    """The file whose existence says that `key` is complete."""
+    return f"{RECORDS}/{key.replace('/', '.')}.json"

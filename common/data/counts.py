@@ -1,0 +1,25 @@
+"""What became of the rows on their way to samples."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counts:
+    """A cache's manifest and `--json` have these fields, under `counts`."""
+
+    rows: int = 0
+    rejected: int = 0  # rows
+    dropped: int = 0  # samples whose prompt fills --max-length
+    truncated: int = 0  # samples that --max-length cut
+    cut_off: int = 0  # answers that were unfinished in the data
+    split: int = 0  # conversations that became several samples
+    split_tokens: int = 0  # in all but the last sample of those
+    answer_tokens: int = 0
+    answer_tokens_lost: int = 0  # to --max-length
+    unrendered_reasoning: int = 0  # answers whose reasoning the template leaves out
+    unrendered_calls: int = 0  # answers whose tool calls it leaves out
+
+    def add(self, other: "Counts") -> None:
+        for name, count in vars(other).items():
+            if count:
+                setattr(self, name, getattr(self, name) + count)

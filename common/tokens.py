@@ -1,0 +1,37 @@
+"""Token ids with their loss mask: what a sample is before it has features."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from tokenizers import Tokenizer
+
+WORD = np.dtype("<u4")  # a token as it is stored: its id, with the top bit set if it is supervised
+SUPERVISED_BIT = 31
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: np.ndarray  # integers [tokens]
+    mask: np.ndarray  # bool [tokens]: whether the drafter learns to predict each one
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @classmethod
+    def from_words(cls, words: np.ndarray) -> "Tokens":
+        supervised = 1 << SUPERVISED_BIT
+        return cls((words & (supervised - 1)).astype(np.int64), words >= supervised)
+
+    def words(self) -> np.ndarray:
+        return self.ids.astype(WORD) | (self.mask.astype(WORD) << SUPERVISED_BIT)
+
+    def spans(self, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+        """The text in pieces, each with whether it is supervised."""
+        spans = []
+        start = 0
+        for supervised, run in groupby(self.mask.tolist()):
+            stop = start + len(list(run))
+            spans.append((tokenizer.decode(self.ids[start:stop].tolist(), skip_special_tokens=False), supervised))
+            start = stop
+        return spans

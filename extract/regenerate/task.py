@@ -1,0 +1,30 @@
+"""The work that is left of one `regenerate` command, whoever does it."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from dflash_pipeline.common.data.conversation import Conversation
+from dflash_pipeline.common.data.reader import Reader, Row
+from dflash_pipeline.common.errors import RowError
+from dflash_pipeline.common.target.decoder import Sampling
+
+from .output import Output
+
+
+@dataclass(frozen=True)
+class Task:
+    reader: Reader
+    output: Output
+    unfinished: list[int]  # the rows' numbers, in order
+    sampling: Sampling
+    seed: int
+
+    def rows(self, numbers: Collection[int]) -> Iterator[Row]:
+        wanted = set(numbers)
+        return (row for row in self.reader.rows() if row.number in wanted)
+
+    def seed_for(self, row: Row) -> int:
+        return (self.seed * 1_000_003 + row.number) % 2**31
+
+    def finish(self, row: Row, result: Conversation | RowError) -> None:
+        self.output.add(self.reader, row, result)

@@ -96,7 +96,7 @@ def extract(as_json: bool, **values: Any) -> None:
 @common_options
 def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
     """Show what a cache holds."""
-    from dflash_pipeline.common.cache.reader import damage_error
+    from dflash_pipeline.common.cache.damage import damage_error
     from dflash_pipeline.common.cache.summary import inspect
 
     if damaged := answer(lambda: inspect(url, verify=verify, sample=sample), show.cache, as_json).damaged:

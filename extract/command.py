@@ -1,85 +1,49 @@
-"""`dflash extract`: plan the cache, then have one worker per device fill it."""
+"""`dflash extract`: plan the cache or check the one that is there, then have one worker for each device fill it."""
 
-import threading
-import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 
-from dflash_pipeline.common.cache.reader import FeatureCache
-from dflash_pipeline.common.cache.summary import CacheSummary, agreement, describe_agreement, inspect
-from dflash_pipeline.common.console import say, show_progress
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.summary import CacheSummary, inspect
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import run_workers
 from dflash_pipeline.common.workers.ranks import from_leader, is_leader, launched, world_size
-from dflash_pipeline.extract.fill.worker import fill
-from dflash_pipeline.extract.plan.planner import Job
 
+from .fill.progress import showing_progress
+from .fill.worker import FillOptions, fill
+from .plan.forecast import forecast
+from .prepare import exclusive, prepare
+from .resolve import resolve
 from .settings import ExtractSettings
-
-POLL_SECONDS = 1.0
-PATIENCE_SECONDS = 1200  # for the other machines to record another shard
 
 
 def extract(settings: ExtractSettings) -> CacheSummary:
     """Fills the cache, or whatever it still lacks."""
+    store = open_store(settings.cache)
     if settings.dry_run:
-        return Job(settings).forecast()
+        return forecast(store, resolve(settings), settings.preview)
     groups = device_groups(settings.devices, settings.gpus_per_target)
     with ExitStack() as held:
 
-        def prepare() -> list[int] | None:
-            job = Job(settings)
-            held.enter_context(job.exclusive())
-            return job.prepare()
+        def claim_and_prepare() -> list[int] | None:
+            request = resolve(settings)
+            held.enter_context(exclusive(store))
+            return prepare(store, request, settings.verify)
 
-        if (pending := from_leader(prepare)) is None:
+        pending = from_leader(claim_and_prepare)
+        if pending is None:
             say("The cache is complete already.")
         else:
-            if is_leader():
-                held.enter_context(_watching(FeatureCache.open(settings.cache), pending, world_size(groups)))
-            run_workers(fill, groups[: None if launched() else max(len(pending), 1)], settings, pending)
+            options = FillOptions(str(settings.target), settings.compile, settings.batch_tokens, settings.seed)
+            _fill(FeatureCache.open(settings.cache), pending, groups, options)
     return inspect(settings.cache)
 
 
-@contextmanager
-def _watching(cache: FeatureCache, pending: list[int], world: int) -> Iterator[None]:
-    """Shows the progress of all workers, wherever they run, from their records. Leaving waits for the last shard."""
-    queues = [deque(cache.shards[number] for number in pending[rank::world]) for rank in range(world)]
-    total = sum(shard.rows for shard in cache.shards)
-    start = total - sum(shard.rows for queue in queues for shard in queue)
-    failed, finished = threading.Event(), threading.Event()
-
-    def watch() -> None:
-        done, share = start, None
-        began = recorded = time.monotonic()
-        with show_progress("Extracting", total, "tokens", start) as progress:
-            while any(queues) and not failed.is_set():
-                if not finished.is_set():
-                    recorded = time.monotonic()
-                    finished.wait(POLL_SECONDS)
-                elif failed.wait(POLL_SECONDS) or time.monotonic() - recorded > PATIENCE_SECONDS:
-                    return
-                before = done
-                with suppress(UserError):  # the workers report a store that stays out of reach
-                    for queue in queues:
-                        while queue and cache.is_done(queue[0].key):
-                            done, recorded = done + queue.popleft().rows, time.monotonic()
-                    if share is None and any(queues) and (share := agreement(cache)) is not None:
-                        say(describe_agreement(share))
-                if done > before:
-                    progress.update(done, f"{(done - start) / (time.monotonic() - began):,.0f} a second")
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    except BaseException:
-        failed.set()
-        raise
-    finally:
-        finished.set()
-        watcher.join()
-    if stalled := [rank for rank, queue in enumerate(queues) if queue]:
-        raise UserError(f"The workers of ranks {stalled} have stopped. Run the same command again to finish.")
+def _fill(cache: FeatureCache, pending: list[int], groups: list[list[str]], options: FillOptions) -> None:
+    if not launched():  # no worker is started that would have nothing to do
+        groups = groups[: max(len(pending), 1)]
+    with ExitStack() as stack:
+        if is_leader():
+            stack.enter_context(showing_progress(cache, pending, world_size(groups)))
+        run_workers(fill, groups, cache, pending, options)

@@ -9,6 +9,8 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import DataSettings, Location, local_path, option
 
 DEFAULT_CODEC = "q8"
+SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgtp])(?P<binary>i?))?b?")
+SIZE_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,10 +50,11 @@ class ExtractSettings(DataSettings):
     def max_bytes(self) -> int | None:
         if self.max_size is None:
             return None
-        match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(i?))?b?", self.max_size.strip().lower())
+        match = SIZE.fullmatch(self.max_size.strip().lower())
         if not match:
             raise UserError(f"Cannot read --max-size {self.max_size!r}. Write it like 8TB, 500GB or 1.5TiB.")
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index(match[2] or " "))
+        base = 1024 if match["binary"] else 1000
+        return int(float(match["number"]) * base ** SIZE_POWERS[match["prefix"]])
 
 
 @dataclass(frozen=True, kw_only=True)

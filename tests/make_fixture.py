@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from dflash_pipeline.api import FeatureCache, export
-from dflash_pipeline.common.cache.encoding import CODECS
+from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.common.cache.manifest import FORMAT_VERSION
 from dflash_pipeline.train.run.checkpoints import list_checkpoints
 from support import ROOT, TINY_RUN, chats, extract_to, make_target, read_rows, train_to, write_rows

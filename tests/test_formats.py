@@ -12,7 +12,7 @@ import torch
 import zarr
 
 from dflash_pipeline.api import FeatureCache, TrainSettings, UserError, export, inspect, train
-from dflash_pipeline.common.cache.encoding import CODECS
+from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.train.model.saved import SavedDrafter
 from support import ROOT, read_rows, relative_error
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from dflash_pipeline.api import EvalSettings, FeatureCache, doctor, evaluate
-from dflash_pipeline.common.cache.encoding import Codec
+from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
+from dflash_pipeline.common.cache.encoding import BandEncoding
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.extract.fill.calibration import calibrate
@@ -85,12 +86,12 @@ def test_extracted_features_agree_with_solo_passes_to_rounding(tmp_path, targets
 
 
 def test_a_target_spread_over_devices_gives_the_same_features(target):
-    from dflash_pipeline.extract.fill.joined import PackedTarget
+    from dflash_pipeline.extract.fill.joined import JoinedTarget
 
     second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"  # with one GPU, the later layers wait in host memory
     ids = torch.arange(40, device="cuda")
     whole, spread = (
-        PackedTarget.load(target, d, [1, 4], False)(ids, [15, 25]) for d in (["cuda:0"], ["cuda:0", second])
+        JoinedTarget.load(target, d, [1, 4], False)(ids, [15, 25]) for d in (["cuda:0"], ["cuda:0", second])
     )
     assert all(relative_error(a, b) < 0.01 for a, b in zip(spread, whole))
 
@@ -121,8 +122,9 @@ def test_the_gpu_casts_to_fp8_as_the_cpu_does(shape, dtype):
 @pytest.mark.parametrize("name", ["q8", "q4", "q2", "pca"])
 def test_the_gpu_decodes_as_the_cpu_does(name):
     features = (torch.randn(2000, 320) @ torch.randn(320, 320)).cuda().bfloat16()
-    tensors = calibrate([features], name, 2, 0)
-    on_gpu, on_cpu = (Codec(name, 2, 160, tensors, torch.device(device)) for device in ("cuda", "cpu"))
+    codec, shape = CODECS[name], FeatureShape(2, 160)
+    calibration = calibrate([features], codec, shape, 0)
+    on_gpu, on_cpu = (BandEncoding(codec, shape, calibration, torch.device(device)) for device in ("cuda", "cpu"))
     encoded = on_gpu.encode(features)
     assert relative_error(on_gpu.decode(encoded).cpu(), on_cpu.decode(encoded.cpu())) < 1e-3
     errors = [relative_error(c.decode(c.encode(x)), x) for c, x in ((on_gpu, features), (on_cpu, features.cpu()))]

@@ -5,8 +5,11 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dflash_pipeline.common.cache.manifest import CALIBRATION, COMMON_FILES, LENGTH
-from dflash_pipeline.common.cache.reader import FeatureCache, damage_error, read_manifest
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.check import filled_faults, plan_faults
+from dflash_pipeline.common.cache.damage import damage_error
+from dflash_pipeline.common.cache.keys import COMMON_FILES
+from dflash_pipeline.common.cache.manifest import read_manifest
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location, flag
@@ -52,7 +55,7 @@ def resolve(settings: TrainSettings) -> Job:
     l1 = settings.l1 if settings.l1 is not None else defaults.DSPARK_L1 * (config.arch == "dspark")
     gamma = settings.gamma or paper_gamma(config.block_size)
     recipe = LossRecipe(settings.weighting, gamma, settings.distill, settings.teacher_temperature, l1)
-    tokens = max(settings.pack_tokens, *(int(cache.index[:, LENGTH].max()) for cache in caches))
+    tokens = max(settings.pack_tokens, *(int(cache.index.lengths.max()) for cache in caches))
     shape: dict[str, Any] = {"arch": config.arch, "draft_layers": len(config.sliding), "block_size": config.block_size}
     settings = replace(settings, lr=lr, l1=l1, gamma=gamma, pack_tokens=tokens, mask_token=config.mask_token, **shape)
     packs = Packing(caches, tokens, settings.seed)
@@ -84,7 +87,7 @@ def resolve(settings: TrainSettings) -> Job:
 def _open(url: Location, follow: bool) -> FeatureCache:
     def started() -> bool:
         manifest = read_manifest(store := open_store(url))
-        return manifest is not None and all(map(FeatureCache(store, manifest).is_done, COMMON_FILES))
+        return manifest is not None and all(map(FeatureCache(store, manifest).ledger.is_done, COMMON_FILES))
 
     if follow and not started():
         say(f"Waiting for `dflash extract` to plan and calibrate {url}.")
@@ -97,7 +100,7 @@ def _open(url: Location, follow: bool) -> FeatureCache:
             f"The cache {url} is unfinished: {left:,} of its {len(cache.shards):,} shards are not filled. Run its "
             "`dflash extract` again, or add --follow to train while that runs."
         )
-    if faults := cache.faults(deep=False):
+    if faults := plan_faults(cache, deep=False) | filled_faults(cache, deep=False):
         raise damage_error(cache.url, faults)
     return cache
 
@@ -110,7 +113,7 @@ def _identity(cache: FeatureCache) -> str:
 def _require_compatible(caches: list[FeatureCache]) -> None:
     def traits(cache: FeatureCache) -> dict[str, Any]:
         manifest = cache.manifest
-        basis = cache.record(CALIBRATION)["xxh3"] if manifest.codec == "pca" else None
+        basis = cache.calibration_checksum() if manifest.codec == "pca" else None
         return {"target": manifest.fingerprints["target"], "taps": manifest.layers, "pca basis": basis}
 
     for cache in caches[1:]:

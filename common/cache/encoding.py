@@ -1,101 +1,118 @@
-"""Features to bytes and back, on the device.
+"""Features to a codec's bytes and back, on the device."""
 
-Every lossy codec is a list of bands. A band is an orthonormal set of directions in the standardised features, and
-stores a token's coordinates as Lloyd-Max codes with one scale. For q8 and q4 a band is one tap under a random
-rotation. With fewer bits it pays to spend them where the variance is, so a band is a rotated group of principal
-components: of one tap for q2, which keeps them all, and of all taps together for pca, which drops half.
-"""
+from dataclasses import dataclass, field
 
-from dataclasses import dataclass
-
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from .codecs import SCALE_BYTES, Codec, FeatureShape
 from .entries import as_bytes, from_bytes
 
-CODECS = ("bf16", "q8", "q4", "q2", "pca")  # most faithful first
-PCA_BANDS = ((0.1, 4), (0.2, 2), (0.2, 1))  # share of the components, bits each
-SCALE_BYTES = 4
 TINY = 1e-20
 
 
 @dataclass(frozen=True)
-class Band:
-    channels: slice
-    width: int
-    bits: int
+class Calibration:
+    """What a codec learned from the first samples. Standardised features are features / divisor - offset."""
 
-    @property
-    def code_bytes(self) -> int:
-        return self.width * self.bits // 8
+    rms: Tensor  # [width]: each channel's size, which training scales by. The exact codec has nothing else.
+    divisor: Tensor | None = None  # [width]
+    offset: Tensor | None = None  # [width]
+    bases: list[Tensor] = field(default_factory=list)  # for each band: float16 [channels, directions]
+    levels: list[Tensor] = field(default_factory=list)  # for each band: the value of each code
+
+    def to_bytes(self) -> bytes:
+        tensors = {"rms": self.rms, "divisor": self.divisor, "offset": self.offset}
+        for band, (basis, levels) in enumerate(zip(self.bases, self.levels)):
+            tensors[f"basis.{band}"] = basis
+            tensors[f"levels.{band}"] = levels
+        return safetensors.torch.save({name: t.contiguous().cpu() for name, t in tensors.items() if t is not None})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Calibration":
+        tensors = safetensors.torch.load(data)
+        bands = range(sum(name.startswith("basis.") for name in tensors))
+        return cls(
+            rms=tensors["rms"],
+            divisor=tensors.get("divisor"),
+            offset=tensors.get("offset"),
+            bases=[tensors[f"basis.{band}"] for band in bands],
+            levels=[tensors[f"levels.{band}"] for band in bands],
+        )
 
 
-def bands(codec: str, taps: int, hidden: int) -> list[Band]:
-    if codec == "bf16":
-        return []
-    if codec == "pca":
-        width = taps * hidden
-        return [Band(slice(0, width), max(8, round(width * share / 8) * 8), bits) for share, bits in PCA_BANDS]
-    grades = [(hidden, int(codec[1:]))]
-    if codec == "q2":  # a quarter, a quarter and a half of the components, in whole bytes
-        quarter = hidden // 16 * 4
-        grades = [(hidden - 3 * quarter, 4), (quarter, 2), (2 * quarter, 1)]
-    return [Band(slice(tap * hidden, (tap + 1) * hidden), *grade) for tap in range(taps) for grade in grades]
-
-
-def encoded_bytes(codec: str, taps: int, hidden: int) -> int:
-    """Bytes that one token's features take."""
-    return sum(SCALE_BYTES + band.code_bytes for band in bands(codec, taps, hidden)) or 2 * taps * hidden
-
-
-class Codec:
-    """`tensors` are a calibration's: `rms`, and for a lossy codec `offset`, `divisor`, `basis.N` and `levels.N`."""
-
-    def __init__(self, name: str, taps: int, hidden: int, tensors: dict[str, Tensor], device: torch.device) -> None:
-        self.name, self.bands = name, bands(name, taps, hidden)
-        self.dtype = torch.float16 if device.type == "cuda" else torch.float32  # products only see unit-scale values
-        self.bases = [tensors[f"basis.{n}"].to(device, self.dtype) for n in range(len(self.bands))]
-        self.levels = [tensors[f"levels.{n}"].to(device) for n in range(len(self.bands))]
-        if self.bands:
-            self.offset, self.divisor = tensors["offset"].to(device), tensors["divisor"].to(device)
+class ExactEncoding:
+    """Features as they are, in bf16."""
 
     def encode(self, features: Tensor) -> Tensor:
-        """[tokens, taps × hidden] to uint8 [tokens, encoded_bytes]: the bands' scales, then their codes."""
-        if not self.bands:
-            return as_bytes(features.bfloat16())
-        scales, codes = [], []
+        return as_bytes(features.bfloat16())
+
+    def decode(self, encoded: Tensor) -> Tensor:
+        return from_bytes(encoded, torch.bfloat16).float()
+
+    def visible(self, features: Tensor) -> Tensor:
+        return features
+
+    def blind(self, weight: Tensor) -> Tensor:
+        return weight
+
+
+class BandEncoding:
+    """A lossy codec with its calibration, on one device."""
+
+    def __init__(self, codec: Codec, shape: FeatureShape, calibration: Calibration, device: torch.device) -> None:
+        assert calibration.divisor is not None and calibration.offset is not None
+        self.bands = codec.bands(shape)
+        self.drops_directions = codec.drops_directions
+        self.dtype = torch.float16 if device.type == "cuda" else torch.float32  # products only see unit-scale values
+        self.bases = [basis.to(device, self.dtype) for basis in calibration.bases]
+        self.levels = [levels.to(device) for levels in calibration.levels]
+        self.divisor = calibration.divisor.to(device)
+        self.offset = calibration.offset.to(device)
+
+    def encode(self, features: Tensor) -> Tensor:
+        """[tokens, width] to uint8 [tokens, encoded bytes]: the bands' scales, then their codes."""
+        scales = []
+        code_bytes = []
         for band, basis, levels in zip(self.bands, self.bases, self.levels):
             standard = features[:, band.channels].float() / self.divisor[band.channels] - self.offset[band.channels]
             size = _rms(standard)
             coordinates = ((standard / size).to(self.dtype) @ basis).float()
-            unit = coordinates / (spread := _rms(coordinates))
-            code = torch.bucketize(unit, (levels[1:] + levels[:-1]) / 2, out_int32=True)
+            spread = _rms(coordinates)
+            unit = coordinates / spread
+            boundaries = (levels[1:] + levels[:-1]) / 2
+            codes = torch.bucketize(unit, boundaries, out_int32=True)
             # Least squares would shrink the vector. This scale keeps its component along the original whole.
-            scales.append(size * spread / (unit * levels[code]).mean(1, keepdim=True).clamp_min(TINY))
-            codes.append(_pack(code.to(torch.uint8), band.bits))
-        return torch.cat([as_bytes(torch.cat(scales, 1)), *codes], 1)
+            alignment = (unit * levels[codes]).mean(1, keepdim=True).clamp_min(TINY)
+            scales.append(size * spread / alignment)
+            code_bytes.append(_codes_to_bytes(codes.to(torch.uint8), band.bits))
+        return torch.cat([as_bytes(torch.cat(scales, 1)), *code_bytes], 1)
 
     def decode(self, encoded: Tensor) -> Tensor:
         """The inverse of `encode`, as float32 in the target's own scale."""
-        if not self.bands:
-            return from_bytes(encoded, torch.bfloat16).float()
-        scales, *codes = encoded.split([SCALE_BYTES * len(self.bands), *(band.code_bytes for band in self.bands)], 1)
-        scales = from_bytes(scales, torch.float32)
-        parts = [
-            (levels.to(self.dtype)[_unpack(code, band.bits)] @ basis.T).float() * scales[:, n : n + 1]
-            for n, (band, basis, levels, code) in enumerate(zip(self.bands, self.bases, self.levels, codes))
-        ]
-        together = sum(band.channels == self.bands[0].channels for band in self.bands)
-        sums = [sum(parts[first + 1 : first + together], parts[first]) for first in range(0, len(parts), together)]
-        return (torch.cat(sums, 1) + self.offset) * self.divisor
+        sizes = [SCALE_BYTES * len(self.bands), *(band.code_bytes for band in self.bands)]
+        scale_bytes, *code_bytes = encoded.split(sizes, 1)
+        scales = from_bytes(scale_bytes, torch.float32)
+        sums: dict[int, Tensor] = {}  # of the bands of the same channels, by their first channel
+        for number, band in enumerate(self.bands):
+            coordinates = self.levels[number].to(self.dtype)[_bytes_to_codes(code_bytes[number], band.bits)]
+            part = (coordinates @ self.bases[number].T).float() * scales[:, number : number + 1]
+            first = band.channels.start
+            sums[first] = sums[first] + part if first in sums else part
+        return (torch.cat(list(sums.values()), 1) + self.offset) * self.divisor
 
     def visible(self, features: Tensor) -> Tensor:
         """Exact features without the directions that this codec drops: what its drafter sees when served."""
-        return self._project(features / self.divisor) * self.divisor if self.name == "pca" else features
+        if not self.drops_directions:
+            return features
+        return self._project(features / self.divisor) * self.divisor
 
     def blind(self, weight: Tensor) -> Tensor:
-        """A weight [out, taps × hidden] that gives on raw features what `weight` gives on `visible` ones."""
-        return self._project(weight * self.divisor) / self.divisor if self.name == "pca" else weight
+        """A weight [out, width] that gives on exact features what `weight` gives on `visible` ones."""
+        if not self.drops_directions:
+            return weight
+        return self._project(weight * self.divisor) / self.divisor
 
     def _project(self, vectors: Tensor) -> Tensor:
         size = _rms(vectors)
@@ -103,15 +120,18 @@ class Codec:
         return sum((unit @ basis @ basis.T).float() for basis in self.bases) * size
 
 
+Encoding = ExactEncoding | BandEncoding
+
+
 def _rms(vectors: Tensor) -> Tensor:
     return vectors.square().mean(1, keepdim=True).sqrt().clamp_min(TINY)
 
 
-def _pack(codes: Tensor, bits: int) -> Tensor:
+def _codes_to_bytes(codes: Tensor, bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)  # the first code takes the low bits
     return (codes.unflatten(1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8)
 
 
-def _unpack(packed: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=packed.device)
-    return ((packed[:, :, None].int() >> shifts) & (2**bits - 1)).flatten(1)
+def _bytes_to_codes(data: Tensor, bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=data.device)
+    return ((data[:, :, None].int() >> shifts) & (2**bits - 1)).flatten(1)

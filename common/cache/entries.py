@@ -1,26 +1,55 @@
-"""One token as the cache stores it. Everything that training needs is in the row, so a sample is a single read."""
+"""An entry is one token as the cache stores it. It holds all that training needs, so a sample is a single read."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-SUPERVISED = 1 << 31  # the top bit of a token word
-TOKEN_BYTES = 4
+from dflash_pipeline.common.tokens import WORD, Tokens
+
+ID_BYTES = 4
+LOGPROB_BYTES = 2
 
 
-def token_words(input_ids: np.ndarray, loss_mask: np.ndarray) -> np.ndarray:
-    return input_ids.astype(np.uint32) | loss_mask.astype(np.uint32) << 31
+class TopK(NamedTuple):
+    """The target's likeliest next tokens, best first. Both are [tokens, top_k]."""
+
+    ids: Tensor
+    logprobs: Tensor
 
 
-def split_words(words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Token ids and the loss mask."""
-    return (words & (SUPERVISED - 1)).astype(np.int64), words >= SUPERVISED
+@dataclass(frozen=True)
+class EntryFormat:
+    """the token's word | top_k × int32 ids | top_k × float16 log-probabilities | the codec's bytes"""
+
+    top_k: int
+
+    @property
+    def logprobs_start(self) -> int:
+        return WORD.itemsize + ID_BYTES * self.top_k
+
+    @property
+    def features_start(self) -> int:
+        return self.logprobs_start + LOGPROB_BYTES * self.top_k
+
+    def join(self, words: Tensor, top: TopK, encoded: Tensor) -> Tensor:
+        """`words` is int32 [tokens]. The result is uint8 [tokens, entry bytes]."""
+        fields = [as_bytes(words[:, None]), as_bytes(top.ids.int()), as_bytes(top.logprobs.half()), encoded]
+        return torch.cat(fields, 1)
+
+    def top(self, entries: Tensor) -> TopK:
+        ids = from_bytes(entries[:, WORD.itemsize : self.logprobs_start], torch.int32)
+        logprobs = from_bytes(entries[:, self.logprobs_start : self.features_start], torch.float16)
+        return TopK(ids.long(), logprobs.float())
+
+    def encoded(self, entries: Tensor) -> Tensor:
+        return entries[:, self.features_start :]
 
 
-def row_tokens(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return split_words(rows[:, :TOKEN_BYTES].copy().view("<u4")[:, 0])
+def tokens_of(entries: np.ndarray) -> Tokens:
+    return Tokens.from_words(entries[:, : WORD.itemsize].copy().view(WORD)[:, 0])
 
 
 def as_bytes(values: Tensor) -> Tensor:
@@ -29,26 +58,3 @@ def as_bytes(values: Tensor) -> Tensor:
 
 def from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
     return data.clone(memory_format=torch.contiguous_format).view(dtype)  # the copy is aligned; a slice may not be
-
-
-@dataclass(frozen=True)
-class RowLayout:
-    """token word | top_k × int32 ids | top_k × float16 log-probabilities | the codec's bytes"""
-
-    top_k: int
-
-    @property
-    def features_at(self) -> int:
-        return TOKEN_BYTES + 6 * self.top_k
-
-    def join(self, words: Tensor, top_ids: Tensor, top_logprobs: Tensor, encoded: Tensor) -> Tensor:
-        return torch.cat([as_bytes(words[:, None]), as_bytes(top_ids.int()), as_bytes(top_logprobs.half()), encoded], 1)
-
-    def top(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The target's likeliest next tokens and their log-probabilities, best first: [tokens, top_k] each."""
-        middle = TOKEN_BYTES + 4 * self.top_k
-        ids, logprobs = rows[:, TOKEN_BYTES:middle], rows[:, middle : self.features_at]
-        return from_bytes(ids, torch.int32).long(), from_bytes(logprobs, torch.float16).float()
-
-    def encoded(self, rows: Tensor) -> Tensor:
-        return rows[:, self.features_at :]

@@ -1,25 +1,26 @@
-"""What a cache says about itself, and where its files are. docs/cache-format.md is the specification."""
+"""What a cache says about itself. It is an attribute of the zarr group, and is stored twice."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from .encoding import encoded_bytes
-from .entries import RowLayout
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.checksums import json_checksum
+from dflash_pipeline.common.storage.store import Store, read_whole
+
+from .codecs import CODECS, EXACT, Codec, FeatureShape
+from .damage import damage_error
+from .entries import EntryFormat
+from .index import SampleIndex
+from .keys import ROOT, TRAINING, VALIDATION
+from .ledger import Record
 from .shard import Shard
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "dflash_cache"
-ROOT, ROOT_COPY, LOCK, DONE = "zarr.json", "meta/root.json", "meta/lock", "meta/done"
-CALIBRATION, FROZEN = "meta/calibration.safetensors", "meta/frozen.safetensors"
-CALIBRATION_COPY = "meta/calibration-copy.safetensors"  # no shard decodes without it, and a GPU may not repeat it
-COMMON_FILES = (FROZEN, CALIBRATION_COPY, CALIBRATION)  # in the order of writing
-TARGET_FILES, REJECTED = "meta/target", "meta/rejected.jsonl"
-TRAINING, VALIDATION = "features", "validation"
-INDEX_COLUMNS = ("length", "shard", "row", "source", "line")
-LENGTH, SHARD, ROW, SOURCE, LINE = range(len(INDEX_COLUMNS))
-TOKEN_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Manifest:
     target: str  # as the user named it
     target_config: dict[str, Any]  # the text model's
     tied_head: bool
-    fingerprints: dict[str, str]
+    fingerprints: dict[str, str]  # of the target, data, template and vocabulary, and of a borrowed calibration
     settings: dict[str, Any]
     codec: str
     layers: list[int]
@@ -37,36 +38,66 @@ class Manifest:
     validation_samples: int
     sources: list[str]
     counts: dict[str, int]
-    files: dict[str, dict[str, Any]]  # size and checksum of each file of the plan
+    files: dict[str, Record]  # those that planning wrote
     version: int = FORMAT_VERSION
 
     @property
-    def hidden(self) -> int:
-        return self.target_config["hidden_size"]
+    def feature_shape(self) -> FeatureShape:
+        return FeatureShape(len(self.layers), self.target_config["hidden_size"])
 
     @property
-    def layout(self) -> RowLayout:
-        return RowLayout(self.top_k)
+    def entry_format(self) -> EntryFormat:
+        return EntryFormat(self.top_k)
 
-    def codec_of(self, array: str) -> str:
-        return self.codec if array == TRAINING else "bf16"
+    @property
+    def borrows_calibration(self) -> bool:
+        """Whether it came from another cache, through --like."""
+        return "calibration" in self.fingerprints
 
-    def row_bytes(self, array: str) -> int:
-        return self.layout.features_at + encoded_bytes(self.codec_of(array), len(self.layers), self.hidden)
+    def codec_of(self, array: str = TRAINING) -> Codec:
+        """Held-out samples are exact, so that validation sees the features that serving will."""
+        return CODECS[self.codec] if array == TRAINING else EXACT
 
-    def shards(self, index: np.ndarray) -> list[Shard]:
-        """Every shard in the order of filling, validation first."""
-        firsts = np.flatnonzero(index[:, ROW] == 0).tolist()
+    def entry_bytes(self, array: str) -> int:
+        return self.entry_format.features_start + self.codec_of(array).encoded_bytes(self.feature_shape)
+
+    def shards(self, index: SampleIndex) -> list[Shard]:
+        """Every shard in the order of filling, the held-out ones first."""
+        entry_bytes = {array: self.entry_bytes(array) for array in (VALIDATION, TRAINING)}
+        first_samples = np.flatnonzero(index.offsets == 0).tolist()
         shards = []
-        for first, stop in zip(firsts, [*firsts[1:], len(index)]):
+        for first, stop in pairwise([*first_samples, len(index)]):
             array = VALIDATION if first < self.validation_samples else TRAINING
-            number, rows = int(index[first, SHARD]), int(index[stop - 1, ROW] + index[stop - 1, LENGTH])
-            shards.append(
-                Shard(array, number, range(first, stop), rows, self.shard_tokens[array], self.row_bytes(array))
+            shard = Shard(
+                array=array,
+                number=int(index.shard_numbers[first]),
+                samples=range(first, stop),
+                tokens=int(index.offsets[stop - 1] + index.lengths[stop - 1]),
+                capacity=self.shard_tokens[array],
+                entry_bytes=entry_bytes[array],
             )
+            shards.append(shard)
         return shards
 
+    def to_bytes(self) -> bytes:
+        """The zarr group's metadata file."""
+        content = json.loads(json.dumps(asdict(self)))  # as it will be read back, which is what the checksum covers
+        attributes = {ATTRIBUTE: content, "xxh3": json_checksum(content)}
+        return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
 
-def record_key(key: str) -> str:
-    """The file whose existence says that `key` is complete."""
-    return f"{DONE}/{key.replace('/', '.')}.json"
+
+def read_manifest(store: Store, key: str = ROOT) -> Manifest | None:
+    """None if no cache has been planned there."""
+    try:
+        attributes = json.loads(read_whole(store, key))["attributes"]
+        content = attributes[ATTRIBUTE]
+        if content["version"] > FORMAT_VERSION:
+            raise UserError(f"{store.url} has cache format {content['version']}. Upgrade dflash-pipeline to read it.")
+        if attributes["xxh3"] != json_checksum(content):
+            raise ValueError("wrong checksum")
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise damage_error(store.url, {key: "not an intact dflash manifest"}) from None
+    content["files"] = {name: Record(**record) for name, record in content["files"].items()}
+    return Manifest(**content)

@@ -1,17 +1,16 @@
-"""What a cache holds: its summary, its integrity and the text of its samples."""
+"""`dflash inspect`: a cache's summary, its integrity and the text of its samples."""
 
 from dataclasses import dataclass, field
-from itertools import groupby
 
-import numpy as np
 from tokenizers import Tokenizer
 
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
 
-from .entries import split_words
-from .manifest import LENGTH, LINE, SOURCE, TARGET_FILES
-from .reader import DamagedCache, FeatureCache
+from .check import filled_faults, plan_faults
+from .damage import DamagedCache
+from .keys import TOKENIZER
+from .reader import FeatureCache
 
 AGREEMENT_SAMPLES = 300
 LOW_AGREEMENT = 0.7
@@ -51,21 +50,16 @@ class CacheSummary:
 def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -> CacheSummary:
     """Summarises a cache. `verify` reads every byte of it, and `sample` adds that sample's text."""
     cache = FeatureCache.open(url)
-    manifest, unfinished = cache.manifest, set(cache.unfinished())
-    damaged = cache.plan_faults(verify) | cache.faults(verify)
-    shown = []
-    if sample is not None:
-        if not 0 <= sample < len(cache):
-            raise UserError(f"There is no sample {sample}: the cache has samples 0 to {len(cache) - 1}.")
-        tokenizer = Tokenizer.from_buffer(cache.read(f"{TARGET_FILES}/tokenizer.json"))
-        spans = text_spans(tokenizer, cache.planned_words(range(sample, sample + 1)))
-        shown.append(SampleText(manifest.sources[cache.index[sample, SOURCE]], int(cache.index[sample, LINE]), spans))
+    manifest = cache.manifest
+    shown = [] if sample is None else [_sample_text(cache, sample)]
+    unfinished = set(cache.unfinished())
+    damaged = plan_faults(cache, deep=verify) | filled_faults(cache, deep=verify)
     return CacheSummary(
         url=cache.url,
         target=manifest.target,
         samples=len(cache),
         validation_samples=manifest.validation_samples,
-        tokens=int(cache.index[:, LENGTH].sum()),
+        tokens=int(cache.index.lengths.sum()),
         rejected=manifest.counts["rejected"],
         bytes=sum(cache.store.sizes().values()),
         codec=manifest.codec,
@@ -80,28 +74,34 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
     )
 
 
+def _sample_text(cache: FeatureCache, sample: int) -> SampleText:
+    if not 0 <= sample < len(cache):
+        raise UserError(f"There is no sample {sample}: the cache has samples 0 to {len(cache) - 1}.")
+    tokenizer = Tokenizer.from_buffer(cache.read(TOKENIZER))
+    origin = cache.origin(sample)
+    return SampleText(origin.source, origin.line, cache.planned_tokens(range(sample, sample + 1)).spans(tokenizer))
+
+
 def agreement(cache: FeatureCache) -> float | None:
     """The share of supervised tokens that the target ranks first, once the first few hundred samples are filled."""
-    agreed = supervised = 0
+    agreed = 0
+    supervised = 0
     for shard in cache.shards:
         if shard.samples.start >= AGREEMENT_SAMPLES:
             break
-        if not cache.is_done(shard.key):
+        if not cache.ledger.is_done(shard.key):
             return None
         try:
-            record = cache.record(shard.key)
-            agreed, supervised = agreed + record["agreed"], supervised + record["supervised"]
-        except (DamagedCache, KeyError):  # `faults` reports a damaged record
+            notes = cache.ledger.shard_notes(shard.key)
+        except DamagedCache:  # which is for the check to report
             return None
+        agreed += notes.agreed
+        supervised += notes.supervised
     return agreed / max(supervised, 1)
 
 
 def describe_agreement(share: float) -> str:
-    advice = " That is low. A drafter learns best from the target's own words: run `dflash regenerate` on the data."
-    return f"{share:.0%} of the answers' tokens are the target's first choice." + advice * (share < LOW_AGREEMENT)
-
-
-def text_spans(tokenizer: Tokenizer, words: np.ndarray) -> list[tuple[str, bool]]:
-    ids, mask = split_words(words)
-    runs = groupby(zip(ids.tolist(), mask.tolist()), key=lambda pair: pair[1])
-    return [(tokenizer.decode([token for token, _ in run], skip_special_tokens=False), on) for on, run in runs]
+    text = f"{share:.0%} of the answers' tokens are the target's first choice."
+    if share < LOW_AGREEMENT:
+        text += " That is low. A drafter learns best from the target's own words: run `dflash regenerate` on the data."
+    return text

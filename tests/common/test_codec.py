@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from dflash_pipeline.api import FeatureCache
-from dflash_pipeline.common.cache.encoding import Codec, encoded_bytes
+from dflash_pipeline.common.cache.codecs import CODECS, EXACT, FeatureShape
+from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding
 from dflash_pipeline.common.target.logits import top_tokens
 from dflash_pipeline.extract.fill.calibration import calibrate, lloyd_max
 from support import relative_error
 
 TAPS, HIDDEN, CPU = 2, 160, torch.device("cpu")
+SHAPE = FeatureShape(TAPS, HIDDEN)
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +25,11 @@ def features():
 
 
 def codec_for(name, features):
-    return Codec(name, TAPS, HIDDEN, calibrate(features.split(1000), name, TAPS, 0), CPU)
+    return BandEncoding(CODECS[name], SHAPE, calibrate(features.split(1000), CODECS[name], SHAPE, 0), CPU)
 
 
 def test_bf16_is_bit_exact(features):
-    codec = codec_for("bf16", features)
+    codec = ExactEncoding()
     assert codec.decode(codec.encode(features)).equal(features.float())
 
 
@@ -35,7 +37,7 @@ def test_bf16_is_bit_exact(features):
 def test_every_channel_survives_outliers_and_nothing_shrinks(features, name, bound):
     codec, usual = codec_for(name, features), features[1:].float()
     encoded = codec.encode(features)
-    assert encoded.shape == (len(features), encoded_bytes(name, TAPS, HIDDEN))
+    assert encoded.shape == (len(features), CODECS[name].encoded_bytes(SHAPE))
     decoded = codec.decode(encoded)
     assert decoded.isfinite().all()
     ours, theirs = ((x - usual.mean(0)) / codec.divisor for x in (decoded[1:], usual))
@@ -46,12 +48,15 @@ def test_every_channel_survives_outliers_and_nothing_shrinks(features, name, bou
 @pytest.mark.parametrize(("name", "ratio"), [("q8", 2), ("q4", 4), ("q2", 8), ("pca", 16)])
 def test_sizes_at_the_reference_shape(name, ratio):
     scales = 4 * {"q8": 5, "q4": 5, "q2": 15, "pca": 3}[name]
-    assert encoded_bytes(name, 5, 5120) == encoded_bytes("bf16", 5, 5120) / ratio + scales
+    assert CODECS[name].encoded_bytes(FeatureShape(5, 5120)) == 2 * 5 * 5120 / ratio + scales
 
 
 def test_sinks_stay_out_of_the_statistics(features):
     torch.testing.assert_close(
-        calibrate([features], "bf16", TAPS, 0)["rms"], features[1:].float().square().mean(0).sqrt(), rtol=0.02, atol=0
+        calibrate([features], EXACT, SHAPE, 0).rms,
+        features[1:].float().square().mean(0).sqrt(),
+        rtol=0.02,
+        atol=0,
     )
 
 

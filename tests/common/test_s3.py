@@ -61,7 +61,7 @@ def test_a_cache_that_was_interrupted_in_planning_resumes(url, target, data, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("dflash_pipeline.extract.plan.zarr_files.write_root", interrupt)
+        patch.setattr("dflash_pipeline.common.cache.writer.write_manifest", interrupt)
         extract_to(url, target, data)
     assert extract_to(url, target, data).complete
 

@@ -9,7 +9,6 @@ import torch
 import zarr
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
-from dflash_pipeline.common.cache.manifest import FROZEN, LENGTH, LINE, ROW, SHARD
 from dflash_pipeline.extract.plan.choices import default_layers
 from support import (
     SMOLLM2,
@@ -52,10 +51,10 @@ def test_five_workers_give_the_same_features(tmp_path, targets, data, kind):
 def test_top_k_is_the_targets_before_each_supervised_token(cache, target):
     opened, model = FeatureCache.open(cache), load_target(target)
     for number in (0, 30):
-        rows = np.empty((opened.index[number, LENGTH], opened.shard_of(number).row_bytes), np.uint8)
-        opened.read_rows(number, rows)
+        rows = np.empty((opened.index.lengths[number], opened.shard_of(number).entry_bytes), np.uint8)
+        opened.read_entries(number, rows)
         asking = opened[number].loss_mask.roll(-1)
-        ids, logprobs = (part[asking] for part in opened.manifest.layout.top(torch.from_numpy(rows)))
+        ids, logprobs = (part[asking] for part in opened.manifest.entry_format.top(torch.from_numpy(rows)))
         expected = solo_features(model, opened[number].input_ids, [1])[1].log_softmax(1)[asking].topk(32)
         assert ids.equal(expected.indices)
         torch.testing.assert_close(logprobs, expected.values, atol=5e-3, rtol=0)
@@ -64,10 +63,10 @@ def test_top_k_is_the_targets_before_each_supervised_token(cache, target):
 @pytest.mark.parametrize("kind", ["llama", "hybrid"])
 def test_the_embedding_and_head_are_kept(tmp_path, targets, data, kind):
     extract_to(tmp_path, targets(kind), data, limit=5)
-    frozen, model = FeatureCache.open(tmp_path).tensors(FROZEN), load_target(targets(kind))
-    assert ("head" in frozen) == (kind == "hybrid")
-    assert frozen["embedding"].float().equal(model.get_input_embeddings().weight)
-    assert frozen.get("head", frozen["embedding"]).float().equal(model.lm_head.weight)
+    frozen, model = FeatureCache.open(tmp_path).frozen_weights(), load_target(targets(kind))
+    assert (frozen.head is frozen.embedding) == (kind == "llama")
+    assert frozen.embedding.float().equal(model.get_input_embeddings().weight)
+    assert frozen.head.float().equal(model.lm_head.weight)
 
 
 def test_stock_zarr_reads_what_the_direct_reader_does(cache):
@@ -75,11 +74,11 @@ def test_stock_zarr_reads_what_the_direct_reader_does(cache):
     assert sorted(group.array_keys()) == ["features", "index", "input_ids", "loss_mask", "validation"]
     assert np.array_equal(group["input_ids"][:], torch.cat([sample.input_ids for sample in opened]))
     assert np.array_equal(group["loss_mask"][:], torch.cat([sample.loss_mask for sample in opened]))
-    for number, entry in enumerate(group["index"][:]):
+    for number, (length, shard, offset, _, _) in enumerate(group["index"][:]):
         array = group[opened.shard_of(number).array]
-        first, ours = entry[SHARD] * array.shards[0] + entry[ROW], np.empty((entry[LENGTH], array.shape[1]), np.uint8)
-        opened.read_rows(number, ours)
-        assert np.array_equal(array[first : first + entry[LENGTH]], ours)
+        first, ours = shard * array.shards[0] + offset, np.empty((length, array.shape[1]), np.uint8)
+        opened.read_entries(number, ours)
+        assert np.array_equal(array[first : first + length], ours)
 
 
 def test_validation_is_exact_chosen_by_content_and_capped(tmp_path, caches, target, data):
@@ -99,7 +98,7 @@ def test_answers_to_one_prompt_are_held_out_together(tmp_path, target):
     rows = [chat(f"question {n % 10}", f"answer {n}") for n in range(40)]
     extract_to(tmp_path / "cache", target, write_rows(tmp_path / "rows.jsonl", rows), val_fraction=0.2)
     cache = FeatureCache.open(tmp_path / "cache")
-    assert cache.manifest.validation_samples == 8 and len(set((cache.index[:8, LINE] - 1) % 10)) == 2
+    assert cache.manifest.validation_samples == 8 and len(set((cache.index.lines[:8] - 1) % 10)) == 2
 
 
 @pytest.mark.parametrize(("depth", "layers"), [(36, [1, 9, 17, 25, 33]), (64, [1, 16, 31, 46, 61]), (2, [0])])
@@ -157,7 +156,7 @@ def test_skip_continues_a_limit_and_like_lends_the_calibration(tmp_path, target,
     extract_to(tmp_path / "pilot", target, data, limit=50, codec="pca", layers="0,4")
     extract_to(tmp_path / "rest", target, data, skip=50, like=tmp_path / "pilot")
     pilot, rest = FeatureCache.open(tmp_path / "pilot"), FeatureCache.open(tmp_path / "rest")
-    assert sorted([*pilot.index[:, LINE], *rest.index[:, LINE]]) == list(range(1, 61))
+    assert sorted([*pilot.index.lines, *rest.index.lines]) == list(range(1, 61))
     assert (rest.manifest.codec, rest.manifest.layers) == ("pca", [0, 4])
     assert rest.read("meta/calibration.safetensors") == pilot.read("meta/calibration.safetensors")
     with pytest.raises(UserError, match="another target"):

@@ -12,7 +12,7 @@ import torch
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.storage import files
-from dflash_pipeline.extract.fill.joined import PackedTarget
+from dflash_pipeline.extract.fill.joined import JoinedTarget
 from support import (
     HIDDEN,
     dflash,
@@ -85,7 +85,7 @@ def test_every_other_file_is_checked_and_rebuilt_too(copy, cache, target, data, 
 
 
 def test_a_calibration_that_cannot_be_reproduced_comes_only_from_its_copy(copy, cache, target, data, monkeypatch):
-    monkeypatch.setattr("dflash_pipeline.extract.fill.worker.calibration_tokens", lambda *_: 500)
+    monkeypatch.setattr("dflash_pipeline.extract.fill.common_files.calibration_tokens", lambda *_: 500)
     for key in ("calibration.safetensors", "calibration-copy.safetensors", "done/meta.calibration.safetensors.json"):
         flip_bit(copy / "meta" / key)
         extract_to(copy, target, data, verify=True)
@@ -100,15 +100,15 @@ def test_a_calibration_that_cannot_be_reproduced_comes_only_from_its_copy(copy, 
 @pytest.mark.parametrize("value", [float("nan"), 0.0])
 @pytest.mark.parametrize("when", ["calibrating", "filling"])
 def test_bad_features_are_never_recorded(tmp_path, copy, target, data, monkeypatch, value, when):
-    folder, run = tmp_path / "new" if when == "calibrating" else copy, PackedTarget.__call__
+    folder, run = tmp_path / "new" if when == "calibrating" else copy, JoinedTarget.__call__
 
     def spoiled(*arguments):
-        features, hidden = run(*arguments)
-        features[5, :HIDDEN] = value
-        return features, hidden
+        states = run(*arguments)
+        states.features[5, :HIDDEN] = value
+        return states
 
     (copy / SHARD).unlink()
-    monkeypatch.setattr(PackedTarget, "__call__", spoiled)
+    monkeypatch.setattr(JoinedTarget, "__call__", spoiled)
     with pytest.raises(UserError, match=r"NaN, infinite or all-zero features for .*chats.jsonl:\d+"):
         extract_to(folder, target, data)
     assert SHARD in FeatureCache.open(folder).unfinished()
@@ -124,25 +124,37 @@ def test_kills_at_random_points_give_the_uninterrupted_cache(tmp_path, cache, ta
     assert files_of(tmp_path) == files_of(cache)
 
 
+def start_two_workers(cache, target, data):
+    process = start(*extract_command(cache, target, data), "--devices", "cpu,cpu")
+    wait_until(lambda: len(workers_of(process)) == 2, process)
+    return process, workers_of(process)
+
+
 @pytest.mark.parametrize("victim", ["worker", "command"])
 def test_no_worker_outlives_a_kill_and_a_second_command_is_kept_out(tmp_path, cache, target, data, victim):
-    process = start(*extract_command(tmp_path, target, data), "--devices", "cpu,cpu")
-    wait_until(lambda: len(workers_of(process)) == 2, process)
-    workers = workers_of(process)
-    workers[1].suspend()
+    process, workers = start_two_workers(tmp_path, target, data)
+    workers[0].suspend()  # it is the one that calibrates, so the cache stays unfinished
     with pytest.raises(UserError, match="Another `dflash extract` is running"):
         extract_to(tmp_path, target, data)
-    wait_until(lambda: records(tmp_path) > 3, process)
     if victim == "worker":
-        workers[1].kill()
-        assert "rank 1 was killed by SIGKILL" in finish(process, 1)
+        workers[0].kill()
+        assert "rank 0 was killed by SIGKILL" in finish(process, 1)
     else:
         process.kill()
-        workers[1].resume()
+        workers[0].resume()
         finish(process, -signal.SIGKILL)
     wait_until_gone(workers)
     assert not inspect(tmp_path).complete
     extract_to(tmp_path, target, data)
+    assert files_of(tmp_path) == files_of(cache)
+
+
+def test_a_slow_worker_holds_up_no_shard(tmp_path, cache, target, data):
+    process, workers = start_two_workers(tmp_path, target, data)
+    workers[1].suspend()
+    wait_until(lambda: records(tmp_path) == records(cache), process)
+    workers[1].resume()
+    finish(process)
     assert files_of(tmp_path) == files_of(cache)
 
 
@@ -163,7 +175,7 @@ def test_a_full_disk_is_reported_and_survived(tmp_path, cache, target, data, mon
 
 
 def test_out_of_memory_halves_the_batch(tmp_path, caches, target, data, monkeypatch, capsys):
-    run, most = PackedTarget.__call__, 120
+    run, most = JoinedTarget.__call__, 120
 
     def small_gpu(self, input_ids, lengths):
         if len(input_ids) > most:
@@ -171,7 +183,7 @@ def test_out_of_memory_halves_the_batch(tmp_path, caches, target, data, monkeypa
         return run(self, input_ids, lengths)
 
     expected = FeatureCache.open(caches("bf16"))
-    monkeypatch.setattr(PackedTarget, "__call__", small_gpu)
+    monkeypatch.setattr(JoinedTarget, "__call__", small_gpu)
     extract_to(tmp_path / "a", target, data, codec="bf16")
     assert "Out of GPU memory: going on" in capsys.readouterr().err
     assert all(

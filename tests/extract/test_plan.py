@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
-from dflash_pipeline.common.cache import manifest
-from dflash_pipeline.common.cache.encoding import CODECS
+from dflash_pipeline.common.cache import arrays, reader
+from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.extract.plan import tokenizing
 from support import dflash, extract_command, extract_to, files_of
@@ -54,7 +54,8 @@ def test_pca_says_when_there_are_too_few_tokens(tmp_path, target, data):
 def test_planning_on_all_cores_and_in_many_chunks_gives_the_same_samples(tmp_path, cache, target, data, monkeypatch):
     monkeypatch.setattr(tokenizing, "BATCH_ROWS", 4)
     monkeypatch.setattr(tokenizing, "cores", lambda: 3)
-    monkeypatch.setattr(manifest, "TOKEN_CHUNK", 100)
+    for module in (arrays, reader):
+        monkeypatch.setattr(module, "TOKEN_CHUNK", 100)
     extract_to(tmp_path, target, data)
     assert len(list((tmp_path / "input_ids" / "c").iterdir())) > 10
     assert files_of(tmp_path / "features") == files_of(cache / "features")

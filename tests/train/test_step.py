@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from dflash_pipeline.api import FeatureCache, UserError
-from dflash_pipeline.common.cache.entries import row_tokens
+from dflash_pipeline.common.cache.entries import tokens_of
 from dflash_pipeline.train.compute.attention import attend, block_mask, visibility
 from dflash_pipeline.train.data.order import Packing, best_fit
 from dflash_pipeline.train.data.pack import draw_blocks
@@ -74,7 +74,8 @@ def test_a_block_sees_neither_its_answer_nor_a_neighbouring_sample(caches, arch)
 def test_labels_follow_the_anchor_and_end_with_the_supervised_span(cache, arch):
     trainer = make_trainer(cache, arch=arch, pack_tokens=256, anchors=256)
     pack = trainer.reader.read(trainer.job.packs.plan(0))
-    labels, (ids, mask) = trainer.step.labels(pack), row_tokens(pack.rows.numpy())
+    labels, tokens = trainer.step.labels(pack), tokens_of(pack.rows.numpy())
+    ids, mask = tokens.ids, tokens.mask
     top_ids, _ = trainer.decodings[0].layout.top(pack.rows)
     assert labels.tokens.shape[1] == (4 if arch == "dspark" else 3) and not labels.live.all()
     for block, anchor in enumerate(pack.blocks[0].tolist()):

@@ -152,7 +152,7 @@ def test_several_caches_train_together_if_they_match(tmp_path, caches, cache, ta
 
 
 def test_following_an_extraction_gives_the_same_drafter(tmp_path, target, data, run, monkeypatch):
-    from dflash_pipeline.extract.fill.worker import Filler
+    from dflash_pipeline.extract.fill.filler import Filler
 
     cache, log, write = tmp_path / "cache", tmp_path / "log", Filler._write
     with log.open("w") as file:

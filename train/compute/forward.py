@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.cache.encoding import Codec
-from dflash_pipeline.common.cache.entries import RowLayout, from_bytes
-from dflash_pipeline.common.cache.manifest import TRAINING
+from dflash_pipeline.common.cache.encoding import Encoding
+from dflash_pipeline.common.cache.entries import EntryFormat, from_bytes
+from dflash_pipeline.common.cache.keys import TRAINING
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.train.data.pack import Pack
 from dflash_pipeline.train.model.drafter import Drafter
@@ -23,8 +23,8 @@ from .loss import Labels, Loss, Outcome
 class Decoding:
     """How the rows of one cache become the drafter's input."""
 
-    layout: RowLayout
-    codec: Codec
+    layout: EntryFormat
+    codec: Encoding
     scale: Tensor  # features are divided by this. Powers of two, so that it folds into fc exactly
 
 

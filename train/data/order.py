@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dflash_pipeline.common.cache.manifest import LENGTH
 from dflash_pipeline.common.cache.reader import FeatureCache
 
 WINDOW = 4096  # samples packed together: enough for about 1% padding, and few enough for --follow to start early
@@ -43,7 +42,7 @@ class Packing:
             split = cache.manifest.validation_samples
             samples = range(split) if held_out else range(split, len(cache))
             for window in (samples[first : first + WINDOW] for first in range(0, len(samples), WINDOW)):
-                packs = best_fit(cache.index[window.start : window.stop, LENGTH], capacity)
+                packs = best_fit(cache.index.lengths_of(window), capacity)
                 members.append(window.start + np.argsort(packs, kind="stable"))
                 sizes.append(np.bincount(packs))
                 windows += [(number, window.start)] * len(sizes[-1])

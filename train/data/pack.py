@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.cache.entries import row_tokens
-from dflash_pipeline.common.cache.manifest import LENGTH, TRAINING
+from dflash_pipeline.common.cache.entries import tokens_of
+from dflash_pipeline.common.cache.keys import TRAINING
 from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.errors import Interrupted
 from dflash_pipeline.train.compute.attention import TILE
@@ -88,7 +88,7 @@ class PackReader:
                 return self.blank()
             cache = self.caches[plan.cache]
             for key in {cache.shard_of(sample).key for sample in plan.samples} if follow else ():
-                while not cache.is_done(key):
+                while not cache.ledger.is_done(key):
                     starved.add(id(plan))
                     if closed.wait(FOLLOW_SECONDS):
                         raise Interrupted("The pack is no longer wanted.")
@@ -116,14 +116,15 @@ class PackReader:
 
     def _read(self, plan: PackPlan, array: str) -> Pack:
         cache, pinned = self.caches[plan.cache], self.device.type == "cuda"
-        lengths = cache.index[plan.samples, LENGTH]
+        lengths = cache.index.lengths[plan.samples]
         starts, real = np.cumsum(lengths) - lengths, int(lengths.sum())
         size = self.shape.padded(real, 0)[0]
-        rows = torch.empty(size, cache.manifest.row_bytes(array), dtype=torch.uint8, pin_memory=pinned)
+        rows = torch.empty(size, cache.manifest.entry_bytes(array), dtype=torch.uint8, pin_memory=pinned)
         for sample, start, length in zip(plan.samples, starts, lengths):
-            cache.read_rows(sample, rows.numpy()[start : start + length])
+            cache.read_entries(sample, rows.numpy()[start : start + length])
         rows.numpy()[real:] = 0
-        ids, mask = row_tokens(rows.numpy())
+        found = tokens_of(rows.numpy())
+        ids, mask = found.ids, found.mask
         positions = np.pad(np.arange(real) - np.repeat(starts, lengths), (0, size - real))
         blocks = draw_blocks(mask, positions, self.shape.anchors, plan.seed)
         blocks = np.pad(blocks, ((0, 0), (0, self.shape.padded(real, blocks.shape[1])[1] - blocks.shape[1])))

@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dflash_pipeline.common.cache import FeatureCache
-from dflash_pipeline.common.cache.manifest import LINE, SOURCE
 from dflash_pipeline.common.data.conversation import Conversation
 from dflash_pipeline.common.data.reader import Reader
 from dflash_pipeline.common.data.rejections import review
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError, UserError
-from dflash_pipeline.common.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -48,12 +46,12 @@ def held_out_prompts(cache: FeatureCache, template: ChatTemplate, skip: int, lim
     if cache.manifest.fingerprints["vocabulary"] != template.fingerprints()["vocabulary"]:
         raise UserError(f"The cache {cache.url} was made with another tokenizer than the target's.")
     prompts = {}  # by their tokens, since several samples may answer one
-    for sample in range(cache.manifest.validation_samples):
-        tokens = Tokens.from_words(cache.planned_words(range(sample, sample + 1)))
+    for sample in cache.held_out_samples:
+        tokens = cache.planned_tokens(range(sample, sample + 1))
         last_unsupervised = np.flatnonzero(~tokens.mask)[-1]  # a sample ends with its last answer
         ids = tokens.ids[: last_unsupervised + 1].tolist()
-        source, line = cache.index[sample, [SOURCE, LINE]].tolist()
-        prompts[tuple(ids)] = Prompt(cache.manifest.sources[source], line, ids)
+        origin = cache.origin(sample)
+        prompts[tuple(ids)] = Prompt(origin.source, origin.line, ids)
     chosen = list(prompts.values())[skip:][:limit]
     if not chosen:
         raise UserError(f"The cache {cache.url} has no held-out prompts to take. Give --data instead.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.cache.manifest import CALIBRATION, FROZEN, VALIDATION
+from dflash_pipeline.common.cache.keys import VALIDATION
 from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
@@ -63,17 +63,17 @@ class Trainer:
         caches = [FeatureCache.open(url) for url in settings.cache]
         shape = PackShape(settings.pack_tokens, settings.anchors, config.block_size, fixed=bool(compiler.backend))
         self.reader = PackReader(caches, shape, device)
-        rms = caches[0].tensors(CALIBRATION)["rms"].to(device)
+        rms = caches[0].calibration().rms.to(device)
         scale = rms.log2().round().exp2() if settings.feature_scaling else torch.ones_like(rms)
-        self.decodings = [Decoding(cache.manifest.layout, cache.codec(device), scale) for cache in caches]
-        frozen = {name: weight.to(device, dtype) for name, weight in caches[0].tensors(FROZEN).items()}
+        self.decodings = [Decoding(cache.manifest.entry_format, cache.encoding(device), scale) for cache in caches]
+        frozen = caches[0].frozen_weights().to(device, dtype)
         use_fp8 = settings.precision == "fp8"
-        head = Head(frozen.get("head", frozen["embedding"]), compiler, settings.head_gradient == "sparse", use_fp8)
+        head = Head(frozen.head, compiler, settings.head_gradient == "sparse", use_fp8)
         model = empty_drafter(config)
         if use_fp8:
             fp8.convert_projections(model.layers)
         self.ranks = (Sharded if settings.fsdp else Replicated)(model, team.worker, device)
-        self.step = PackStep(model, frozen["embedding"], Loss(model, head, job.recipe), self.decodings, compiler)
+        self.step = PackStep(model, frozen.embedding, Loss(model, head, job.recipe), self.decodings, compiler)
         owned = [name for name, owner in self.ranks.owners.items() if owner == team.worker.rank]
         masters = {name: self._initial(name, self.ranks.weights[name].shape) for name in owned}
         self.optimizer = Optimizer(masters, settings.optimizer == "muon", settings.weight_decay)

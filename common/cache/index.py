@@ -1,0 +1,43 @@
+"""Where each sample is in the cache, and where it came from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+STORED_COLUMNS = ("length", "shard", "row", "source", "line")  # the format's names for the fields below
+TOKEN_CHUNK = 1 << 22  # tokens in each file of the arrays input_ids and loss_mask
+
+
+@dataclass(frozen=True)
+class SampleIndex:
+    """Each field is int64 [samples]. Held-out samples come first."""
+
+    lengths: np.ndarray
+    shard_numbers: np.ndarray  # counted from 0 among the held-out samples, and from 0 again among the others
+    offsets: np.ndarray  # the sample's first entry within its shard
+    sources: np.ndarray  # places in the manifest's list
+    lines: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @classmethod
+    def from_table(cls, table: np.ndarray) -> "SampleIndex":
+        return cls(*table.reshape(-1, len(STORED_COLUMNS)).T)
+
+    def table(self) -> np.ndarray:
+        return np.column_stack([self.lengths, self.shard_numbers, self.offsets, self.sources, self.lines])
+
+    def lengths_of(self, samples: range) -> np.ndarray:
+        return self.lengths[samples.start : samples.stop]
+
+    @cached_property
+    def token_starts(self) -> np.ndarray:
+        """[samples + 1]: where each sample begins among the tokens of all, and where the last ends."""
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @cached_property
+    def shard_places(self) -> np.ndarray:
+        """Each sample's shard, counted through both arrays."""
+        return np.cumsum(self.offsets == 0) - 1

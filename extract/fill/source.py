@@ -1,0 +1,60 @@
+"""The feature source: it turns tokens into features and top-k. The rest of extraction knows the target only so."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dflash_pipeline.common.cache.entries import TopK
+from dflash_pipeline.common.cache.frozen import FrozenWeights
+from dflash_pipeline.common.target.logits import group_statistics, top_tokens
+from dflash_pipeline.common.tokens import Tokens
+
+from .joined import JoinedTarget
+
+HEAD_TOKENS = 2048  # logits exist for this many tokens at a time
+
+
+class Extracted(NamedTuple):
+    features: Tensor  # [tokens, taps × hidden]
+    top: TopK  # zeros, unless the next token is supervised
+
+
+class FeatureSource:
+    """transformers, in this process. Its methods take samples end to end, and do not wait for the device."""
+
+    def __init__(self, target: JoinedTarget) -> None:
+        self.target = target
+        self.device = target.device
+        self.statistics = torch.compile(group_statistics, fullgraph=True) if target.compiled else group_statistics
+
+    def frozen_weights(self) -> FrozenWeights:
+        model = self.target.model
+        return FrozenWeights(model.get_input_embeddings().weight.detach(), model.lm_head.weight.detach())
+
+    def features(self, tokens: Tokens, lengths: Sequence[int]) -> Tensor:
+        return self.target(upload(tokens.ids, self.device), lengths).features
+
+    @torch.no_grad()
+    def features_and_top_k(self, tokens: Tokens, lengths: Sequence[int], k: int) -> Extracted:
+        states = self.target(upload(tokens.ids, self.device), lengths)
+        ids = torch.zeros(len(tokens), k, dtype=torch.long, device=self.device)
+        logprobs = torch.zeros(len(tokens), k, dtype=torch.float32, device=self.device)
+        for positions in upload(teaching_positions(tokens), self.device).split(HEAD_TOKENS):
+            logits = self.target.model.lm_head(states.final[positions])
+            torch._dynamo.maybe_mark_dynamic(logits, 0)
+            best = top_tokens(logits, k, self.statistics)
+            ids[positions] = best.ids
+            logprobs[positions] = best.logits - best.normaliser[:, None]
+        return Extracted(states.features, TopK(ids, logprobs))
+
+
+def teaching_positions(tokens: Tokens) -> np.ndarray:
+    """Those before a supervised token. Training looks at no other token's top-k."""
+    return np.flatnonzero(tokens.mask[1:])
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)

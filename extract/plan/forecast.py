@@ -1,0 +1,42 @@
+"""`dflash extract --dry-run`: the summary that a cache would have. It loads no weights and writes nothing."""
+
+import numpy as np
+
+from dflash_pipeline.common.cache.summary import CacheSummary, SampleText
+from dflash_pipeline.common.storage.store import Store
+
+from .corpus import read_corpus
+from .planner import plans_by_codec
+from .request import Request
+from .sizes import choose_plan
+
+PERCENTILES = (0, 50, 90, 99, 100)
+
+
+def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
+    corpus = read_corpus(request.reader, request.sample_rules, previews=previews)
+    plans = plans_by_codec(request, corpus)
+    plan = choose_plan(plans, request.codec, corpus.samples)
+    manifest = plan.manifest
+    shown = []
+    for sample, tokens in zip(corpus.samples, corpus.previews):
+        spans = tokens.spans(request.reader.template.backend)
+        shown.append(SampleText(manifest.sources[sample["source"]], int(sample["line"]), spans))
+    return CacheSummary(
+        url=store.url,
+        target=manifest.target,
+        samples=len(plan.index),
+        validation_samples=manifest.validation_samples,
+        tokens=int(plan.index.lengths.sum()),
+        rejected=corpus.counts.rejected,
+        bytes=plan.size,
+        codec=manifest.codec,
+        layers=manifest.layers,
+        complete=False,
+        counts=manifest.counts,
+        shards=len(manifest.shards(plan.index)),
+        shown=shown,
+        length_percentiles={f"p{p}": int(np.percentile(plan.index.lengths, p)) for p in PERCENTILES},
+        bytes_by_codec={codec: other.size for codec, other in plans.items()},
+        free_bytes=store.free_bytes(),
+    )

@@ -1,0 +1,48 @@
+"""The cache that one `extract` command asks for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.data.reader import Reader
+from dflash_pipeline.common.data.samples import SampleRules
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Definition
+from dflash_pipeline.common.target.weights import target_fingerprint
+
+from .placement import PlacementRules
+
+
+@dataclass(frozen=True)
+class SizeLimit:
+    size: int
+    reason: str  # completes "The cache needs 9 TB, but ..."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    target: str
+    target_config: Any
+    reader: Reader
+    sample_rules: SampleRules
+    placement_rules: PlacementRules
+    layers: list[int]
+    top_k: int
+    codec: str | SizeLimit  # by name, or the most faithful one within a size
+    like: FeatureCache | None
+    definition: Definition
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the target's weights and the data. This reads all of both, so a dry run does without."""
+        weights = target_fingerprint(self.target)
+        if self.like is not None and self.like.manifest.fingerprints["target"] != weights:
+            raise UserError(f"--like {self.like.url} was made from another target ({self.like.manifest.target}).")
+        return {"target": weights} | self.reader.fingerprints()
+
+    def borrowed_calibration(self, codec: str) -> dict[str, str]:
+        """The fingerprint of the calibration that --like lends, if any. It serves only its own codec."""
+        if self.like is not None and self.like.manifest.codec == codec:
+            return {"calibration": self.like.calibration_checksum()}
+        return {}

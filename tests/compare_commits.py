@@ -16,7 +16,6 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SPARSE_VOCABULARY = 8192  # the smallest for which the head's gradient is sparse
 TIMINGS = ("seconds", "tokens_per_second", "data_wait", "speedup", "best_draft_tokens", "free_bytes")
 SMALL_CACHE = {"devices": "cpu", "max_length": 256, "shard_tokens": 256, "val_fraction": 0.1}
 SMALL_RUN = {"devices": "cpu", "draft_layers": 2, "block_size": 4, "pack_tokens": 128, "anchors": 16}
@@ -37,10 +36,11 @@ RUNS = {
 
 
 def make_inputs(folder):
-    from support import chats, make_target, write_rows
+    from support.chats import chats, write_rows
+    from support.targets import make_target
 
     for kind in ("dense", "hybrid"):
-        make_target(folder / kind, kind, vocab_size=SPARSE_VOCABULARY)
+        make_target(folder / kind, kind)
     write_rows(folder / "chats.jsonl", [*chats(60), {"prompt": "no answer"}])
 
 

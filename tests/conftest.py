@@ -9,9 +9,13 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": 
 import pytest
 import torch
 
-import support
+from support import PEERS
+from support.chats import chats, write_rows
+from support.commands import extract_to, train_to
+from support.runs import AS_THE_FIXTURE
+from support.targets import make_target
 
-sys.path.append(str(support.PEERS))
+sys.path.append(str(PEERS))
 
 
 def pytest_runtest_setup(item):
@@ -21,7 +25,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def targets(tmp_path_factory):
-    return remembered(lambda kind: support.make_target(tmp_path_factory.mktemp(kind), kind))
+    return remembered(lambda kind: make_target(tmp_path_factory.mktemp(kind), kind))
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +35,7 @@ def target(targets):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    return support.write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", support.chats(60))
+    return write_rows(tmp_path_factory.mktemp("data") / "chats.jsonl", chats(60))
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +45,7 @@ def caches(tmp_path_factory, target, data):
     @remembered
     def make(codec):
         folder = tmp_path_factory.mktemp(codec) / "cache"
-        support.extract_to(folder, target, data, codec=codec)
+        extract_to(folder, target, data, codec=codec)
         return folder
 
     return make
@@ -56,5 +60,5 @@ def cache(caches):
 def run(tmp_path_factory, cache):
     """A finished run of 20 steps, which interrupted ones must equal."""
     folder = tmp_path_factory.mktemp("run") / "run"
-    support.train_to(folder, cache, steps=20, save_every=5)
+    train_to(folder, cache, **AS_THE_FIXTURE)
     return folder

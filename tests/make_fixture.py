@@ -14,13 +14,17 @@ from dflash_pipeline.api import FeatureCache, export
 from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.common.cache.manifest import FORMAT_VERSION
 from dflash_pipeline.train.run.checkpoints import list_checkpoints
-from support import ROOT, TINY_RUN, chats, extract_to, make_target, read_rows, train_to, write_rows
+from support import ROOT
+from support.chats import chats, read_rows, write_rows
+from support.commands import TINY_RUN, extract_to, train_to
+from support.targets import make_target
 
 OPTIONS = TINY_RUN | {"draft_layers": 1, "steps": 4, "save_every": 2, "keep": 4}
 
 
 def write_files():
-    target = make_target(Path("../target"), hidden_size=32, intermediate_size=32, num_attention_heads=2)
+    shape = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    target = make_target(Path("../target"), text_tokens=400, **shape)
     data = write_rows(Path("../chats.jsonl"), chats(6, longest=10))
     for codec in CODECS:
         extract_to(codec, target, data, codec=codec, layers="1,3", top_k=4, max_length=96, shard_tokens=96)

@@ -14,7 +14,9 @@ import zarr
 from dflash_pipeline.api import FeatureCache, TrainSettings, UserError, export, inspect, train
 from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.train.model.saved import SavedDrafter
-from support import ROOT, read_rows, relative_error
+from support import ROOT
+from support.chats import read_rows
+from support.results import relative_error
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*.tar.xz")), ids=lambda path: path.name)

@@ -15,9 +15,14 @@ from dflash_pipeline.common.settings import (
     option,
 )
 
-DRAFT_LAYERS, BLOCK_SIZE, EPOCHS = 5, 16, 3
-DSPARK_L1 = 0.9
-MUON_LR, MUON_LR_WIDTH, ADAMW_LR = 3e-3, 576, 6e-4
+# The defaults of options that stay None until the drafter and the caches are known.
+ARCH = "dflash"
+DRAFT_LAYERS = 5
+BLOCK_SIZE = 16
+EPOCHS = 3
+MUON_LR = 3e-3
+MUON_LR_WIDTH = 576  # the hidden size up to which that rate holds
+ADAMW_LR = 6e-4
 FINE_TUNING_LR_SHARE = 0.1
 
 
@@ -34,7 +39,7 @@ class TrainSettings(Settings):
     follow: bool = option("Start while `dflash extract` is still filling the caches.", False, free=True)
     dry_run: bool = option("Time a few steps, print what the run will take, and write nothing.", False, free=True)
 
-    arch: Literal["dflash", "dflash2", "dspark"] | None = option("The drafter's architecture. Default: dflash.", None)
+    arch: Literal["dflash", "dflash2", "dspark"] | None = option(f"The drafter's architecture. Default: {ARCH}.", None)
     draft_layers: int | None = option(f"The drafter's depth. Default: {DRAFT_LAYERS}.", None, low=1)
     block_size: int | None = option(f"Slots in a block, the anchor's included. Default: {BLOCK_SIZE}.", None, low=2)
     sliding_window: int | None = option("Make layers slide, with a window of this many tokens.", None, low=2)
@@ -54,7 +59,7 @@ class TrainSettings(Settings):
     gamma: float | None = option("Slot k's decay is exp(-(k-1)/gamma). Default: the paper's.", None, low=0.1)
     distill: float = option("The label's share from the target's top-k; the rest is the data's.", 1.0, low=0, high=1)
     teacher_temperature: float = option("Sharpens the target's top-k, below 1.", 0.6, low=0.01)
-    l1: float | None = option(f"The L1 loss's share. Default: {DSPARK_L1} for dspark, else 0.", None, low=0, high=1)
+    l1: float | None = option("The L1 loss's share. Default: 0.9 for dspark, else 0.", None, low=0, high=1)
     feature_scaling: bool = option("Divide features by their channel's size; the export folds it into fc.", True)
 
     optimizer: Literal["muon", "adamw"] = option("For the matrices. Everything else always uses AdamW.", "muon")

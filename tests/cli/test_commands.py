@@ -8,7 +8,10 @@ import torch
 from dflash_pipeline.api import UserError, doctor
 from dflash_pipeline.cli.main import main
 from dflash_pipeline.common.workers.devices import device_groups, parse_devices
-from support import ROOT, chats, dflash, extract_command, finish, start, train_command, write_rows
+from support import ROOT
+from support.chats import chats, write_rows
+from support.commands import dflash, extract_command, train_command
+from support.processes import finish, start
 
 
 def test_help_imports_nothing_heavy():
@@ -122,6 +125,8 @@ def test_the_doctor_probes_attention_and_says_when_it_is_wrong(monkeypatch):
     diagnosis = doctor(devices="cpu")
     assert diagnosis.ok and diagnosis.versions["torch"] == torch.__version__
     assert {"flash-linear-attention", "triton"} < diagnosis.kernels.keys()
-    monkeypatch.setattr("dflash_pipeline.train.compute.probe.attend", lambda q, k, v, _: q + k.mean() + v.mean())
+    monkeypatch.setattr(
+        "dflash_pipeline.train.compute.attention.Visibility.attend", lambda _, q, k, v: q + k.mean() + v.mean()
+    )
     result = dflash("doctor", "--devices", "cpu")
     assert result.exit_code == 1 and "is WRONG" in result.stdout

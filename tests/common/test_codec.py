@@ -6,7 +6,7 @@ from dflash_pipeline.common.cache.codecs import CODECS, EXACT, FeatureShape
 from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding
 from dflash_pipeline.common.target.logits import top_tokens
 from dflash_pipeline.extract.fill.calibration import calibrate, lloyd_max
-from support import relative_error
+from support.results import relative_error
 
 TAPS, HIDDEN, CPU = 2, 160, torch.device("cpu")
 SHAPE = FeatureShape(TAPS, HIDDEN)

@@ -18,7 +18,9 @@ from dflash_pipeline.common.data.resolve import open_reader
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.settings import DataSettings
-from support import VOCABULARY, chat, chats, dflash, extract_command, extract_to, make_tokenizer, read_rows, write_rows
+from support.chats import chat, chats, read_rows, write_rows
+from support.commands import dflash, extract_command, extract_to
+from support.targets import VOCABULARY, make_tokenizer
 
 ROWS = [
     {"prompt": 'Say "hé", then; stop', "completion": "one\ntwo\u2028three \\"},

@@ -13,7 +13,8 @@ from dflash_pipeline.common.data.samples import SampleRules, make_samples
 from dflash_pipeline.common.data.template import ChatTemplate
 from dflash_pipeline.common.data.transcripts import TranscriptParser
 from dflash_pipeline.common.errors import RowError
-from support import chat, make_tokenizer, sentence, template_source
+from support.chats import chat, sentence
+from support.targets import make_tokenizer, template_source
 
 QWENS = ["qwen3", "qwen3_6", "qwen3_8"]
 TEMPLATES = [*QWENS, "smollm2"]

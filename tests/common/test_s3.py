@@ -5,7 +5,8 @@ import pytest
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.storage import s3
 from dflash_pipeline.common.storage.store import open_store, read_whole
-from support import extract_to, files_of, last_tensors, train_to
+from support.commands import extract_to, train_to
+from support.results import files_of, last_tensors
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_REGION": "us-east-1"}
 

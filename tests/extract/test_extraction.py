@@ -10,22 +10,11 @@ import zarr
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.extract.plan.choices import default_layers
-from support import (
-    SMOLLM2,
-    chat,
-    chats,
-    dflash,
-    extract_command,
-    extract_to,
-    files_of,
-    load_target,
-    make_target,
-    make_tokenizer,
-    read_rows,
-    solo_features,
-    two_nodes,
-    write_rows,
-)
+from support.chats import chat, chats, read_rows, write_rows
+from support.commands import dflash, extract_command, extract_to
+from support.processes import two_nodes
+from support.results import files_of
+from support.targets import SMOLLM2, load_target, make_target, make_tokenizer, solo_features
 
 
 def assert_equals_solo_passes(folder, target):

@@ -13,20 +13,10 @@ import torch
 from dflash_pipeline.api import FeatureCache, UserError, inspect
 from dflash_pipeline.common.storage import files
 from dflash_pipeline.extract.fill.joined import JoinedTarget
-from support import (
-    HIDDEN,
-    dflash,
-    extract_command,
-    extract_to,
-    files_of,
-    finish,
-    flip_bit,
-    relative_error,
-    start,
-    wait_until,
-    wait_until_gone,
-    workers_of,
-)
+from support.commands import dflash, extract_command, extract_to
+from support.processes import finish, start, wait_until, wait_until_gone, workers_of
+from support.results import files_of, flip_bit, relative_error
+from support.targets import HIDDEN
 
 SHARD = "features/c/2/0"
 DAMAGES = {
@@ -85,7 +75,7 @@ def test_every_other_file_is_checked_and_rebuilt_too(copy, cache, target, data, 
 
 
 def test_a_calibration_that_cannot_be_reproduced_comes_only_from_its_copy(copy, cache, target, data, monkeypatch):
-    monkeypatch.setattr("dflash_pipeline.extract.fill.common_files.calibration_tokens", lambda *_: 500)
+    monkeypatch.setattr("dflash_pipeline.extract.fill.common_files.calibration_tokens", lambda *_, available: 500)
     for key in ("calibration.safetensors", "calibration-copy.safetensors", "done/meta.calibration.safetensors.json"):
         flip_bit(copy / "meta" / key)
         extract_to(copy, target, data, verify=True)

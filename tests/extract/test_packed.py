@@ -6,7 +6,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from dflash_pipeline.common.target.weights import load_model
 from dflash_pipeline.extract.fill.joined import ATTENTION, JoinedTarget
-from support import load_target, relative_error, solo_features
+from support.results import relative_error
+from support.targets import load_target, solo_features
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "llama"])
@@ -14,7 +15,7 @@ def test_layers_compile_once_for_every_mixture_of_lengths(targets, kind, monkeyp
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
-    packed = JoinedTarget(load_model(targets(kind), ["cpu"], attn_implementation=ATTENTION), [1, 4], compile=True)
+    packed = JoinedTarget(load_model(str(targets(kind)), ["cpu"], attn_implementation=ATTENTION), [1, 4], compile=True)
     plain, ids = load_target(targets(kind)), torch.arange(300)
     packed(ids[:50], [20, 30])
     assert counter.frame_count == (2 if kind == "hybrid" else 1)  # once for each kind of layer, not for each layer

@@ -10,7 +10,8 @@ from dflash_pipeline.common.cache import arrays, reader
 from dflash_pipeline.common.cache.codecs import CODECS
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.extract.plan import tokenizing
-from support import dflash, extract_command, extract_to, files_of
+from support.commands import dflash, extract_command, extract_to
+from support.results import files_of
 
 
 @pytest.mark.parametrize("codec", CODECS)

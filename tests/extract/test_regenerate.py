@@ -19,20 +19,10 @@ from dflash_pipeline.common.target import servers
 from dflash_pipeline.extract.regenerate.dialogue import Dialogue
 from dflash_pipeline.extract.regenerate.generated_text import opens_thought, parse_answer
 from dflash_pipeline.extract.regenerate.output import as_row
-from support import (
-    VOCABULARY,
-    chat,
-    files_of,
-    finish,
-    free_port,
-    load_target,
-    make_tokenizer,
-    read_rows,
-    start,
-    template_source,
-    wait_until,
-    write_rows,
-)
+from support.chats import chat, read_rows, write_rows
+from support.processes import finish, free_port, start, wait_until
+from support.results import files_of
+from support.targets import VOCABULARY, load_target, make_tokenizer, template_source
 
 KEY = "secret-test-key"
 CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo", "days": 2}}}

@@ -1,82 +1,117 @@
 """The target's frozen head: logits, and the way back from their gradient to the hidden states'.
 
-Every loss here has a gradient of one form. Some tokens `ids` pull on a row's softmax p with strengths `pulls`, and
-the logits' gradient is sum(pulls) · p less each token's pull.
+Every loss here has a gradient of one form. A few tokens pull on a slot's softmax p, each with some strength, and every
+token is pushed by its probability times the sum of those pulls. The gradient of a logit is its push less its pull.
 
 Only the passes over all logits are compiled. They are the same for every recipe, and quick to warm.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.target.logits import group_statistics, top_tokens
+from dflash_pipeline.common.target.logits import TopTokens, group_statistics, top_tokens
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 
-SPARSE_SHARE, MIN_COLUMNS = 8, 4096
+SPARSE_SHARE = 8  # the sparse gradient is exact for one token in this many
+MIN_KEPT_TOKENS = 4096
+KEPT_MULTIPLE = 128
+
+
+class Pulls(NamedTuple):
+    """A loss's gradient with respect to the logits, before it is written out."""
+
+    logits: Tensor  # [slots, vocabulary]
+    normaliser: Tensor  # [slots]: the log of the softmax's sum
+    ids: Tensor  # [slots, pulls]: the tokens that pull, with the label first. One may appear twice.
+    strengths: Tensor  # [slots, pulls]
 
 
 class Head:
     def __init__(self, weight: Tensor, compiler: Compiler, sparse: bool = False, use_fp8: bool = False) -> None:
-        self.weight, self.total = weight, weight.sum(0, dtype=torch.float32)
-        columns = max(len(weight) // SPARSE_SHARE // 128 * 128, MIN_COLUMNS)
-        self.columns = columns if sparse and 2 * columns <= len(weight) else None
-        self.small = None
-        if use_fp8 and not any(size % fp8.ALIGNMENT for size in weight.shape):
-            # A softmax ignores what all rows share, so that part need not take up precision.
-            self.small = fp8.cast(weight - (self.total / len(weight)).to(weight.dtype)).plain
-        self.statistics, self.pushes = compiler(group_statistics), compiler(_rounded_pushes)
-        self.column_mass, self.kept_rows = compiler(_column_mass), compiler(_kept_rows)
+        self.weight = weight
+        self.weight_sum = weight.sum(0, dtype=torch.float32)
+        self.kept_tokens = _kept_tokens(len(weight)) if sparse else None
+        self.fp8_weight = None
+        if use_fp8 and fp8.fits(weight):
+            # A softmax ignores what all tokens share, so that part need not take up precision.
+            mean = (self.weight_sum / len(weight)).to(weight.dtype)
+            self.fp8_weight = fp8.cast(weight - mean).plain
+        self._statistics = compiler(group_statistics)
+        self._rounded_pushes = compiler(_rounded_pushes)
+        self._push_on_each_token = compiler(_push_on_each_token)
+        self._kept_weight = compiler(_kept_weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        if self.small is None:
+        if self.fp8_weight is None:
             return hidden @ self.weight.T
-        return fp8.product(fp8.cast(hidden).plain, self.small, hidden.dtype)
+        return fp8.product(fp8.cast(hidden).plain, self.fp8_weight, hidden.dtype)
 
-    def top_tokens(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        return top_tokens(logits, k, self.statistics)
+    def top_tokens(self, logits: Tensor, k: int) -> TopTokens:
+        return top_tokens(logits, k, self._statistics)
 
-    def logit_gradient(self, logits: Tensor, normaliser: Tensor, ids: Tensor, pulls: Tensor) -> Tensor:
-        gradient = self.pushes(logits, normaliser, pulls.sum(1), None)
-        return gradient.scatter_(1, ids, _at_ids(logits, normaliser, ids, pulls))
+    def logit_gradient(self, pulls: Pulls) -> Tensor:
+        gradient = self._rounded_pushes(pulls.logits, pulls.normaliser, pulls.strengths.sum(1), None)
+        return gradient.scatter_(1, pulls.ids, _gradient_at_ids(pulls))
 
-    def hidden_gradient(self, logits: Tensor, normaliser: Tensor, ids: Tensor, pulls: Tensor) -> Tensor:
-        """Exact for the tokens that carry the most gradient in these rows, labels (ids[:, 0]) included. The rest,
-        which are most of the vocabulary and hardly any of the probability, count as their mean row of the head.
+    def hidden_gradient(self, pulls: Pulls) -> Tensor:
+        """If sparse, it is exact for the tokens that carry the most gradient in these slots, labels included.
+
+        The rest are most of the vocabulary and hardly any of the probability. They count as their mean in the head.
         """
-        if self.columns is None:
-            return self.logit_gradient(logits, normaliser, ids, pulls) @ self.weight
-        strengths = pulls.sum(1)
-        mass = self.column_mass(logits, normaliser, strengths).index_add_(0, ids.flatten(), pulls.flatten())
-        columns = mass.index_fill_(0, ids[:, 0], torch.inf).topk(self.columns, sorted=False).indices.sort().values
-        numbers = torch.arange(self.columns, device=ids.device)
-        places = torch.full_like(mass, -1, dtype=torch.long).scatter_(0, columns, numbers)[ids]
+        if self.kept_tokens is None:
+            return self.logit_gradient(pulls) @ self.weight
+        total_pulls = pulls.strengths.sum(1)
+        importance = self._push_on_each_token(pulls.logits, pulls.normaliser, total_pulls)
+        importance.index_add_(0, pulls.ids.flatten(), pulls.strengths.flatten())
+        importance.nan_to_num_()  # NaN would outrank the labels. It stays in the gradient, so the step is skipped.
+        importance.index_fill_(0, pulls.ids[:, 0], torch.inf)
+        kept = importance.topk(self.kept_tokens, sorted=False).indices.sort().values
+
+        place_among_kept = torch.full_like(importance, -1, dtype=torch.long)
+        place_among_kept.scatter_(0, kept, torch.arange(len(kept), device=kept.device))
+        places = place_among_kept[pulls.ids]
+        values = _gradient_at_ids(pulls)
         # An id that was left out writes the label's value once more, which keeps all shapes fixed.
-        values = _at_ids(logits, normaliser, ids, pulls)
-        places, values = places.where(places >= 0, places[:, :1]), values.where(places >= 0, values[:, :1])
-        gradient = self.pushes(logits, normaliser, strengths, columns).scatter_(1, places, values)
-        return gradient @ self.kept_rows(self.weight, self.total, columns)
+        is_kept = places >= 0
+        places = places.where(is_kept, places[:, :1])
+        values = values.where(is_kept, values[:, :1])
+
+        gradient = self._rounded_pushes(pulls.logits, pulls.normaliser, total_pulls, kept).scatter_(1, places, values)
+        return gradient @ self._kept_weight(self.weight, self.weight_sum, kept)
 
 
-def _pushes(logits: Tensor, normaliser: Tensor, strengths: Tensor) -> Tensor:
-    return (logits.float() - normaliser[:, None]).exp() * strengths[:, None]
+def _kept_tokens(vocabulary: int) -> int | None:
+    """None if the vocabulary is too small for leaving tokens out to pay."""
+    count = max(vocabulary // SPARSE_SHARE // KEPT_MULTIPLE * KEPT_MULTIPLE, MIN_KEPT_TOKENS)
+    return count if 2 * count <= vocabulary else None
 
 
-def _rounded_pushes(logits: Tensor, normaliser: Tensor, strengths: Tensor, columns: Tensor | None) -> Tensor:
-    return _pushes(logits if columns is None else logits[:, columns], normaliser, strengths).to(logits.dtype)
+def _pushes(logits: Tensor, normaliser: Tensor, total_pulls: Tensor) -> Tensor:
+    return (logits.float() - normaliser[:, None]).exp() * total_pulls[:, None]
 
 
-def _column_mass(logits: Tensor, normaliser: Tensor, strengths: Tensor) -> Tensor:
-    return _pushes(logits, normaliser, strengths).sum(0)
+def _rounded_pushes(logits: Tensor, normaliser: Tensor, total_pulls: Tensor, kept: Tensor | None) -> Tensor:
+    if kept is not None:
+        logits = logits[:, kept]
+    return _pushes(logits, normaliser, total_pulls).to(logits.dtype)
 
 
-def _kept_rows(weight: Tensor, total: Tensor, columns: Tensor) -> Tensor:
-    """Measured from the mean of the other rows. A row of the gradient sums to zero, so that accounts for them all."""
-    others = (total - weight[columns].sum(0, dtype=torch.float32)) / (len(weight) - len(columns))
-    return (weight[columns] - others).to(weight.dtype)
+def _push_on_each_token(logits: Tensor, normaliser: Tensor, total_pulls: Tensor) -> Tensor:
+    return _pushes(logits, normaliser, total_pulls).sum(0)
 
 
-def _at_ids(logits: Tensor, normaliser: Tensor, ids: Tensor, pulls: Tensor) -> Tensor:
-    """The gradient at `ids`, where push and pull nearly cancel and so meet in float32. An id may appear twice."""
-    merged = ((ids[:, :, None] == ids[:, None, :]) * pulls[:, None, :]).sum(2)
-    return (_pushes(logits.gather(1, ids), normaliser, pulls.sum(1)) - merged).to(logits.dtype)
+def _kept_weight(weight: Tensor, weight_sum: Tensor, kept: Tensor) -> Tensor:
+    """Measured from the mean of the other tokens. A slot's gradient sums to zero, so that accounts for them all."""
+    mean_of_others = (weight_sum - weight[kept].sum(0, dtype=torch.float32)) / (len(weight) - len(kept))
+    return (weight[kept] - mean_of_others).to(weight.dtype)
+
+
+def _gradient_at_ids(pulls: Pulls) -> Tensor:
+    """There push and pull nearly cancel, so they meet in float32."""
+    same_token = pulls.ids[:, :, None] == pulls.ids[:, None, :]
+    pulled = (same_token * pulls.strengths[:, None, :]).sum(2)
+    pushed = _pushes(pulls.logits.gather(1, pulls.ids), pulls.normaliser, pulls.strengths.sum(1))
+    return (pushed - pulled).to(pulls.logits.dtype)

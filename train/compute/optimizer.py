@@ -1,7 +1,7 @@
-"""Muon and AdamW on the float32 masters that this rank owns, and the learning-rate schedule."""
+"""Muon and AdamW on masters: the float32 copies of the parameters that this rank owns."""
 
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,79 +9,116 @@ from torch.optim.adamw import adamw
 
 from dflash_pipeline.common.workers.devices import compute_dtype
 
-DECAY_SHARE = 0.2
-MOMENTUM, BETAS, EPS = 0.95, (0.9, 0.95), 1e-8
-NEWTON_SCHULZ, NEWTON_SCHULZ_ROUNDS = (3.4445, -4.7750, 2.0315), 5
+MUON_MOMENTUM = 0.95
+ADAMW_UPDATE_RMS = 0.2  # Muon's update is scaled to this, so that one learning rate suits both
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Muon's own
+NEWTON_SCHULZ_ROUNDS = 5
+BETA1 = 0.9
+BETA2 = 0.95
+EPS = 1e-8
+WEIGHT = "weight"  # in a checkpoint, the kind of the masters
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """Warm up, hold, decay. Until the decay nothing depends on the length, so a run can be lengthened from there."""
+class OptimizerRecipe:
+    muon: bool  # for the matrices
+    weight_decay: float  # on the matrices
 
-    peak: float
-    warmup: int
-    steps: int
+    def uses_muon(self, name: str) -> bool:
+        return self.muon and is_matrix(name)
 
-    @property
-    def decay_from(self) -> int:
-        return self.steps - math.ceil(DECAY_SHARE * self.steps)
+    def bytes_per_weight(self, name: str) -> int:
+        """The master and the momentum, and AdamW's variance."""
+        return 8 if self.uses_muon(name) else 12
 
-    def rate(self, done: int) -> float:
-        decay = (self.steps - done) / (self.steps - self.decay_from + 1) if done >= self.decay_from else 1
-        return self.peak * min((done + 1) / self.warmup, 1) * decay
+
+class MuonState(NamedTuple):
+    momentum: Tensor
+
+
+class AdamState(NamedTuple):
+    momentum: Tensor
+    variance: Tensor
+    updates: Tensor
 
 
 def is_matrix(name: str) -> bool:
-    """Whether a parameter maps hidden states to hidden states, unlike norms and tables with a row per token."""
+    """Whether a parameter maps hidden states to hidden states, unlike norms and tables with a line for each token."""
     return name == "fc.weight" or (name.startswith("layers.") and name.endswith("_proj.weight"))
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
     """Moves all singular values close to 1. torch's own Muon always does this in bfloat16, which CPUs are slow at."""
-    a, b, c = NEWTON_SCHULZ
-    tall = matrix.shape[0] > matrix.shape[1]
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     x = (matrix / matrix.norm().clamp_min(1e-12)).to(compute_dtype(matrix.device))
-    x = x.T if tall else x
-    for _ in range(NEWTON_SCHULZ_ROUNDS):
-        gram = x @ x.T
+    tall = x.shape[0] > x.shape[1]
+    for _ in range(NEWTON_SCHULZ_ROUNDS):  # x ← (a + b G + c G²) x, where G is the smaller of x xᵀ and xᵀ x
+        gram = x.T @ x if tall else x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
         polynomial.diagonal().add_(a)
-        x = (x.T @ polynomial).T if tall else polynomial @ x  # either way the result keeps the matrix's layout
-    return x.T if tall else x
+        x = x @ polynomial if tall else polynomial @ x
+    return x
 
 
 class Optimizer:
-    def __init__(self, masters: dict[str, Tensor], muon: bool, weight_decay: float) -> None:
-        self.masters, self.weight_decay = masters, weight_decay
-        self.states: dict[str, dict[str, Tensor]] = {}
+    def __init__(self, masters: dict[str, Tensor], recipe: OptimizerRecipe) -> None:
+        self.masters = masters
+        self.weight_decay = recipe.weight_decay
+        self.muon: dict[str, MuonState] = {}
+        self.adam: dict[str, AdamState] = {}
         for name, master in masters.items():
-            self.states[name] = {"momentum": torch.zeros_like(master)}
-            if not (muon and is_matrix(name)):
-                self.states[name] |= {"variance": torch.zeros_like(master), "updates": master.new_zeros(())}
+            if recipe.uses_muon(name):
+                self.muon[name] = MuonState(torch.zeros_like(master))
+            else:
+                self.adam[name] = AdamState(torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(()))
 
     def update(self, gradients: dict[str, Tensor], lr: float) -> None:
         """Overwrites `gradients`."""
-        for decayed in (False, True):
-            names = [name for name in self.masters if is_matrix(name) == decayed and "variance" in self.states[name]]
-            if names:
-                self._adamw(names, gradients, lr, self.weight_decay * decayed)
-        for name, master in self.masters.items():
-            if "variance" not in self.states[name]:
-                momentum = self.states[name]["momentum"].lerp_(gradients[name], 1 - MOMENTUM)
-                direction = orthogonalize(gradients[name].lerp_(momentum, MOMENTUM))
-                if self.weight_decay:
-                    master.mul_(1 - lr * self.weight_decay)
-                master.add_(direction, alpha=-lr * 0.2 * max(master.shape) ** 0.5)  # as large as AdamW's update
+        self._adamw([name for name in self.adam if not is_matrix(name)], gradients, lr, weight_decay=0.0)
+        self._adamw([name for name in self.adam if is_matrix(name)], gradients, lr, self.weight_decay)
+        for name in self.muon:
+            self._muon(name, gradients[name], lr)
 
-    def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
-        momenta, variances, updates = (
-            [self.states[n][key] for n in names] for key in ("momentum", "variance", "updates")
-        )
-        weights, slopes = [self.masters[name] for name in names], [gradients[name] for name in names]
-        adamw(weights, slopes, momenta, variances, [], updates, fused=True, amsgrad=False, maximize=False,
-              beta1=BETAS[0], beta2=BETAS[1], lr=lr, weight_decay=weight_decay, eps=EPS)  # fmt: skip
+    def forget(self) -> None:
+        """Makes it as if no update had been taken."""
+        for tensor in self._states().values():
+            tensor.zero_()
 
     def tensors(self) -> dict[str, Tensor]:
         """Everything that a checkpoint holds, as KIND/NAME."""
-        states = {f"{kind}/{name}": value for name, state in self.states.items() for kind, value in state.items()}
-        return {f"weight/{name}": master for name, master in self.masters.items()} | states
+        return {f"{WEIGHT}/{name}": master for name, master in self.masters.items()} | self._states()
+
+    def _states(self) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for name, state in (self.muon | self.adam).items():
+            tensors |= {f"{kind}/{name}": tensor for kind, tensor in state._asdict().items()}
+        return tensors
+
+    def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
+        master = self.masters[name]
+        momentum = self.muon[name].momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
+        nesterov = gradient.lerp_(momentum, MUON_MOMENTUM)
+        if self.weight_decay:
+            master.mul_(1 - lr * self.weight_decay)
+        master.add_(orthogonalize(nesterov), alpha=-lr * ADAMW_UPDATE_RMS * max(master.shape) ** 0.5)
+
+    def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
+        if not names:
+            return
+        states = [self.adam[name] for name in names]
+        adamw(
+            params=[self.masters[name] for name in names],
+            grads=[gradients[name] for name in names],
+            exp_avgs=[state.momentum for state in states],
+            exp_avg_sqs=[state.variance for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state.updates for state in states],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=BETA1,
+            beta2=BETA2,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=EPS,
+        )

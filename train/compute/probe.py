@@ -2,32 +2,58 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.common.workers.ranks import Worker
-from dflash_pipeline.train.model.config import MAX_HEAD_SIZE
+from dflash_pipeline.train.model.config import MAX_HEAD_SIZE, Reach
+from dflash_pipeline.train.model.layers import Mask
 
-from .attention import attend, block_mask, visibility
+from .attention import Visibility, in_tiles, visibility
 
-ROWS, BLOCKS, BLOCK, HEADS, KEY_HEADS = 512, 32, 16, 8, 2
+CONTEXT = 512
+SAMPLE_TOKENS = 300
+BLOCKS = 32
+BLOCK_SIZE = 16
+SLOTS = BLOCKS * BLOCK_SIZE
+HEADS = 8
+KEY_HEADS = 2
 TOLERANCE = 0.02
 
 
-def probe(worker: Worker) -> float:
+def attention_error(device: torch.device) -> float:
     """The largest relative error among the output and the gradients."""
-    device = torch.device(worker.devices[0])
-    compiler, generator = Compiler.for_device(device, "bf16"), torch.Generator().manual_seed(0)
-    anchors = torch.randint(1, ROWS, (BLOCKS,), generator=generator).sort().values.to(device)
-    seen, slots = visibility(anchors // 300 * 300, anchors, ROWS, BLOCK, None, False), BLOCKS * BLOCK
-    shapes = (slots, HEADS), (ROWS + slots, KEY_HEADS), (ROWS + slots, KEY_HEADS), (slots, HEADS)
-    *exact, slope = (torch.randn(*shape, MAX_HEAD_SIZE, generator=generator).to(device) for shape in shapes)
-    inputs = [x.to(compute_dtype(device), copy=True).requires_grad_() for x in exact]
-    out = compiler(attend)(*inputs, block_mask(seen, ROWS) if compiler.backend else seen)
-    grid = seen.allows(torch.arange(slots, device=device)[:, None], torch.arange(ROWS + slots, device=device))
-    q, k, v = (x.requires_grad_().transpose(0, 1) for x in exact)
-    expected = F.scaled_dot_product_attention(q, k, v, grid, enable_gqa=True).transpose(0, 1)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(tokens: int, heads: int) -> Tensor:
+        return torch.randn(tokens, heads, MAX_HEAD_SIZE, generator=generator).to(device)
+
+    anchors = torch.randint(1, CONTEXT, (BLOCKS,), generator=generator).sort().values.to(device)
+    starts = anchors // SAMPLE_TOKENS * SAMPLE_TOKENS
+    seen = visibility(starts, anchors, CONTEXT, BLOCK_SIZE, Reach(window=None, causal=False))
+    exact = [random(SLOTS, HEADS), random(CONTEXT + SLOTS, KEY_HEADS), random(CONTEXT + SLOTS, KEY_HEADS)]
+    slope = random(SLOTS, HEADS)
+
+    compiler = Compiler.for_device(device, "bf16")
+    mask = in_tiles(seen, CONTEXT) if compiler.compiles else seen
+    rounded = [x.to(compute_dtype(device), copy=True).requires_grad_() for x in exact]
+    exact = [x.requires_grad_() for x in exact]
+    ours = _with_gradients(compiler(_attend)(mask, *rounded), rounded, slope)
+    theirs = _with_gradients(_attend_densely(seen, *exact), exact, slope)
+    errors = [(found - expected).norm() / expected.norm() for found, expected in zip(ours, theirs)]
+    return float(torch.stack(errors).max())
+
+
+def _attend(mask: Mask, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return mask.attend(q, k, v)
+
+
+def _attend_densely(seen: Visibility, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    grid = seen.allows(torch.arange(len(q), device=q.device)[:, None], torch.arange(len(k), device=q.device))
+    q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, grid, enable_gqa=True).transpose(0, 1)
+
+
+def _with_gradients(out: Tensor, inputs: list[Tensor], slope: Tensor) -> list[Tensor]:
     with torch.autograd.set_multithreading_enabled(False):
-        ours = out.detach(), *torch.autograd.grad(out, inputs, slope.to(out.dtype))
-        theirs = expected.detach(), *torch.autograd.grad(expected, exact, slope)
-    return float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, theirs)]).max())
+        return [out.detach(), *torch.autograd.grad(out, inputs, slope.to(out.dtype))]

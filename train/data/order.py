@@ -3,12 +3,14 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from dflash_pipeline.common.cache.reader import FeatureCache
+from dflash_pipeline.common.cache import FeatureCache
 
-WINDOW = 4096  # samples packed together: enough for about 1% padding, and few enough for --follow to start early
+POOL_SAMPLES = 4096  # are packed together: enough for about 1% padding, and few enough for --follow to start early
+PACK_FIELDS = np.dtype([("cache", "i8"), ("pool", "i8"), ("size", "i8")])  # a pool is known by its first sample
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,22 @@ class PackPlan:
     seed: tuple[int, ...]  # for its anchors
 
 
+class _OpenPack(NamedTuple):
+    room: int
+    number: int
+
+
 def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """The pack of each sample. The longest go first, each into the pack where it leaves the least room."""
-    order, packs, count = np.argsort(-lengths, kind="stable"), [], 0
-    rooms: list[tuple[int, int]] = []  # (room left, pack), sorted
-    for length in lengths[order].tolist():
-        if (at := bisect_left(rooms, (length, 0))) < len(rooms):
-            room, pack = rooms.pop(at)
-        else:
-            room, pack, count = capacity, count, count + 1
-        insort(rooms, (room - length, pack))
-        packs.append(pack)
-    return np.array(packs, np.int64)[np.argsort(order)]
+    pack_of_sample = np.empty(len(lengths), np.int64)
+    packs: list[_OpenPack] = []  # the fullest first
+    for sample in np.argsort(-lengths, kind="stable").tolist():
+        length = int(lengths[sample])
+        tightest = bisect_left(packs, _OpenPack(length, 0))
+        pack = packs.pop(tightest) if tightest < len(packs) else _OpenPack(capacity, len(packs))
+        insort(packs, _OpenPack(pack.room - length, pack.number))
+        pack_of_sample[sample] = pack.number
+    return pack_of_sample
 
 
 class Packing:
@@ -37,36 +43,46 @@ class Packing:
 
     def __init__(self, caches: Sequence[FeatureCache], capacity: int, seed: int, held_out: bool = False) -> None:
         self.seed = seed
-        members, sizes, windows = [np.empty(0, np.int64)], [np.zeros(1, np.int64)], []
+        members = []
+        packs = []
         for number, cache in enumerate(caches):
-            split = cache.manifest.validation_samples
-            samples = range(split) if held_out else range(split, len(cache))
-            for window in (samples[first : first + WINDOW] for first in range(0, len(samples), WINDOW)):
-                packs = best_fit(cache.index.lengths_of(window), capacity)
-                members.append(window.start + np.argsort(packs, kind="stable"))
-                sizes.append(np.bincount(packs))
-                windows += [(number, window.start)] * len(sizes[-1])
-        self.members, self.bounds = np.concatenate(members), np.cumsum(np.concatenate(sizes))
-        self.caches, self.windows = np.array(windows, np.int64).reshape(-1, 2).T
-        self._epoch, self._order = -1, np.empty(0, np.int64)
+            samples = cache.held_out_samples if held_out else cache.training_samples
+            for first in range(0, len(samples), POOL_SAMPLES):
+                pool = samples[first : first + POOL_SAMPLES]
+                pack_of_sample = best_fit(cache.index.lengths_of(pool), capacity)
+                members += (pool.start + np.argsort(pack_of_sample, kind="stable")).tolist()
+                packs += [(number, pool.start, size) for size in np.bincount(pack_of_sample).tolist()]
+        self.packs = np.array(packs, PACK_FIELDS)
+        self.members = np.array(members, np.int64)  # the samples of all packs, end to end
+        self.ends = np.cumsum(self.packs["size"])
+        self._latest_order: dict[int, np.ndarray] = {}  # by its epoch
 
     def __len__(self) -> int:
-        return len(self.caches)
+        return len(self.packs)
 
     def plan(self, position: int) -> PackPlan:
         """The pack at a position in the endless series of epochs."""
         epoch, place = divmod(position, len(self))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._shuffle(epoch)
-        pack = int(self._order[place])
-        samples = self.members[self.bounds[pack] : self.bounds[pack + 1]]
-        return PackPlan(int(self.caches[pack]), samples, (self.seed, epoch, pack))
+        if epoch not in self._latest_order:
+            self._latest_order = {epoch: self._shuffle(epoch)}
+        number = int(self._latest_order[epoch][place])
+        pack = self.packs[number]
+        samples = self.members[self.ends[number] - pack["size"] : self.ends[number]]
+        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number))
+
+    def share(self, positions: range, rank: int, world: int) -> list[PackPlan | None]:
+        """One rank's part of these packs. None makes all parts equally long, so all ranks make the same collectives."""
+        plans: list[PackPlan | None] = [self.plan(position) for position in positions[rank::world]]
+        longest = len(positions[::world])
+        return plans + [None] * (longest - len(plans))
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
-        if epoch:
+        if epoch > 0:
             return order
-        # The first epoch takes each cache's windows as they are filled, and interleaves the caches evenly.
-        order = order[np.lexsort((self.windows[order], self.caches[order]))]
-        shares = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in np.bincount(self.caches)])
-        return order[np.argsort(shares, kind="stable")]
+        # The first epoch takes each cache's pools in the order of their filling, and interleaves the caches evenly.
+        shuffled = self.packs[order]
+        by_cache_and_pool = order[np.lexsort((shuffled["pool"], shuffled["cache"]))]
+        packs_of_cache = np.bincount(self.packs["cache"])
+        progress = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in packs_of_cache])
+        return by_cache_and_pool[np.argsort(progress, kind="stable")]

@@ -1,70 +1,70 @@
-"""Packs in host memory: rows read ahead on threads, with their anchors drawn. No compiled code runs here."""
+"""A pack is some whole samples end to end, with the blocks drawn from them. It is what a device takes at once."""
 
 import math
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.entries import tokens_of
 from dflash_pipeline.common.cache.keys import TRAINING
-from dflash_pipeline.common.cache.reader import FeatureCache
-from dflash_pipeline.common.errors import Interrupted
-from dflash_pipeline.train.compute.attention import TILE
 
+from .blocks import Blocks, draw_blocks
 from .order import PackPlan
-
-READERS, READ_AHEAD = 3, 4
-FOLLOW_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class PackShape:
     tokens: int
     anchors: int
-    block: int
-    fixed: bool  # whether every pack is padded to the same size, as compiled code needs
+    block_size: int
+    # Compiled code needs all packs to have one size, and flex_attention is reliable only on whole tiles.
+    tile: int | None  # None: packs are not padded
 
-    def padded(self, tokens: int, blocks: int) -> tuple[int, int]:
-        """flex_attention is reliable only on whole tiles."""
-        if not self.fixed:
-            return max(tokens, 1), max(blocks, 1)
-        unit = TILE // math.gcd(TILE, self.block)
-        return -(-self.tokens // TILE) * TILE, -(-self.anchors // unit) * unit
+    def padded_tokens(self, real: int) -> int:
+        if self.tile is None:
+            return max(real, 1)
+        return _round_up(self.tokens, self.tile)
+
+    def padded_blocks(self, real: int) -> int:
+        if self.tile is None:
+            return max(real, 1)
+        return _round_up(self.anchors, self.tile // math.gcd(self.tile, self.block_size))
 
 
 @dataclass(frozen=True)
 class Pack:
     cache: int
-    array: str
-    rows: Tensor  # uint8 [tokens, row bytes]; zeros in the padding
-    tokens: Tensor  # [2, tokens]: the ids, and the positions within their samples
-    blocks: Tensor  # [3, blocks]: the anchor's row, its sample's first row, and how many supervised tokens follow it
-    real_tokens: int
+    array: str  # of that cache: training or held-out samples
+    real_tokens: int  # the rest is padding, which is zero throughout
+    entries: Tensor  # uint8 [tokens, entry bytes]
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]: within each token's own sample
+    blocks: Blocks
 
     def to(self, device: torch.device) -> "Pack":
-        rows, tokens, blocks = (part.to(device, non_blocking=True) for part in (self.rows, self.tokens, self.blocks))
-        return replace(self, rows=rows, tokens=tokens, blocks=blocks)
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
-
-def draw_blocks(mask: np.ndarray, positions: np.ndarray, count: int, seed: Sequence[int]) -> np.ndarray:
-    """A sample's first token is never supervised, so no run of supervised tokens reaches into the next sample."""
-    eligible = np.flatnonzero(mask[:-1] & mask[1:])
-    anchors = np.sort(np.random.default_rng(seed).choice(eligible, min(count, len(eligible)), replace=False))
-    gaps = np.flatnonzero(~np.append(mask, False))
-    return np.stack([anchors, anchors - positions[anchors], gaps[np.searchsorted(gaps, anchors)] - anchors - 1])
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
+        return replace(
+            self,
+            entries=change(self.entries),
+            ids=change(self.ids),
+            positions=change(self.positions),
+            blocks=self.blocks.map(change),
+        )
 
 
 class PackReader:
+    """Reads packs into host memory, from which they can travel to `device` while it computes."""
+
     def __init__(self, caches: Sequence[FeatureCache], shape: PackShape, device: torch.device) -> None:
-        self.caches, self.shape, self.device = caches, shape, device
+        self.caches = caches
+        self.shape = shape
+        self.device = device
 
     def blank(self, cache: int = 0, array: str = TRAINING) -> Pack:
         """A pack without samples, which adds nothing to the loss."""
@@ -73,62 +73,32 @@ class PackReader:
     def read(self, plan: PackPlan) -> Pack:
         return self._read(plan, self.caches[plan.cache].shard_of(plan.samples[0]).array)
 
-    @contextmanager
-    def ahead(
-        self, plans: Iterable[PackPlan | None], follow: bool, while_waiting: Callable[[], None]
-    ) -> Iterator[Callable[[], Pack]]:
-        """Yields a function that gives the next pack, or a blank one for None. With `follow` it waits for shards that
-        are not filled yet, and calls `while_waiting` meanwhile, which may raise to give up.
-        """
-        plans, closed, starved = iter(plans), threading.Event(), set[int]()
-        flying: deque[tuple[PackPlan | None, Future[Pack]]] = deque()
-
-        def fetch(plan: PackPlan | None) -> Pack:
-            if plan is None:
-                return self.blank()
-            cache = self.caches[plan.cache]
-            for key in {cache.shard_of(sample).key for sample in plan.samples} if follow else ():
-                while not cache.ledger.is_done(key):
-                    starved.add(id(plan))
-                    if closed.wait(FOLLOW_SECONDS):
-                        raise Interrupted("The pack is no longer wanted.")
-            starved.discard(id(plan))
-            return self.read(plan)
-
-        def next_pack() -> Pack:
-            flying.extend((plan, pool.submit(fetch, plan)) for plan in islice(plans, READ_AHEAD + 1 - len(flying)))
-            plan, future = flying.popleft()
-            while not wait([future], FOLLOW_SECONDS).done:
-                if id(plan) in starved:
-                    while_waiting()
-            return future.result()
-
-        pool = ThreadPoolExecutor(READERS, initializer=self._adopt_device)
-        try:
-            yield next_pack
-        finally:
-            closed.set()
-            pool.shutdown(cancel_futures=True)
-
-    def _adopt_device(self) -> None:
-        if self.device.type == "cuda":  # or pinning would open a context on GPU 0, which extraction may be using
-            torch.cuda.set_device(self.device)
+    def is_filled(self, plan: PackPlan) -> bool:
+        cache = self.caches[plan.cache]
+        return all(cache.ledger.is_done(cache.shard_of(sample).key) for sample in plan.samples)
 
     def _read(self, plan: PackPlan, array: str) -> Pack:
-        cache, pinned = self.caches[plan.cache], self.device.type == "cuda"
+        cache = self.caches[plan.cache]
+        pinned = self.device.type == "cuda"
         lengths = cache.index.lengths[plan.samples]
-        starts, real = np.cumsum(lengths) - lengths, int(lengths.sum())
-        size = self.shape.padded(real, 0)[0]
-        rows = torch.empty(size, cache.manifest.entry_bytes(array), dtype=torch.uint8, pin_memory=pinned)
-        for sample, start, length in zip(plan.samples, starts, lengths):
-            cache.read_entries(sample, rows.numpy()[start : start + length])
-        rows.numpy()[real:] = 0
-        found = tokens_of(rows.numpy())
-        ids, mask = found.ids, found.mask
-        positions = np.pad(np.arange(real) - np.repeat(starts, lengths), (0, size - real))
-        blocks = draw_blocks(mask, positions, self.shape.anchors, plan.seed)
-        blocks = np.pad(blocks, ((0, 0), (0, self.shape.padded(real, blocks.shape[1])[1] - blocks.shape[1])))
-        tokens, drawn = torch.from_numpy(np.stack([ids, positions])), torch.from_numpy(blocks)
-        if pinned:
-            tokens, drawn = tokens.pin_memory(), drawn.pin_memory()
-        return Pack(plan.cache, array, rows, tokens, drawn, real)
+        size = self.shape.padded_tokens(int(lengths.sum()))
+        entries = torch.empty(size, cache.manifest.entry_bytes(array), dtype=torch.uint8, pin_memory=pinned)
+        positions = np.zeros(size, np.int64)
+        filled = 0
+        for sample, length in zip(plan.samples, lengths.tolist()):
+            cache.read_entries(sample, entries.numpy()[filled : filled + length])
+            positions[filled : filled + length] = np.arange(length)
+            filled += length
+        entries.numpy()[filled:] = 0
+
+        tokens = tokens_of(entries.numpy())
+        blocks = draw_blocks(tokens.mask, positions, self.shape.anchors, plan.seed)
+        blocks = blocks.padded_to(self.shape.padded_blocks(len(blocks.anchors)))
+        pack = Pack(
+            plan.cache, array, filled, entries, torch.from_numpy(tokens.ids), torch.from_numpy(positions), blocks
+        )
+        return pack.map(Tensor.pin_memory) if pinned else pack  # the entries are pinned already, and are not copied
+
+
+def _round_up(count: int, unit: int) -> int:
+    return math.ceil(count / unit) * unit

@@ -1,10 +1,9 @@
-"""Drafters in the serving format: reading one, writing one, and the commands that serve it."""
+"""Drafters in the serving format, whoever trained them."""
 
 import json
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -13,13 +12,26 @@ from torch import Tensor
 
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.checksums import checksum
+from dflash_pipeline.common.storage.files import stream
 from dflash_pipeline.common.target.hub import model_folder
 
+from .architectures import config_from_json, empty_drafter
 from .config import DrafterConfig
-from .drafter import Drafter, empty_drafter
+from .drafter import Drafter
 
-CONFIG, WEIGHTS, CARD, PROVENANCE = "config.json", "model.safetensors", "README.md", "training.json"
-TARGETS_OWN = ("embed_tokens.weight", "lm_head.weight")  # some trainers save copies of these
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+CARD = "README.md"
+PROVENANCE = "training.json"
+RUNS_DRAFTER = "drafter"  # the folder in which a run leaves its own
+TARGETS_OWN = {"embed_tokens.weight", "lm_head.weight"}  # some trainers save copies of these
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,21 +40,18 @@ class SavedDrafter:
 
     folder: Path
     config: DrafterConfig
-    places: dict[str, tuple[Path, str]]  # the file and key of each parameter
+    places: dict[str, StoredTensor]  # by the parameter's name
 
     @classmethod
     def open(cls, drafter: Location) -> "SavedDrafter":
-        if (Path(drafter) / "drafter" / CONFIG).is_file():  # a run's folder
-            drafter = Path(drafter) / "drafter"
-        folder, places, shapes = model_folder(str(drafter), weights=True), {}, {}
+        """Takes a drafter's folder, a run's folder or a Hub name."""
+        if (Path(drafter) / RUNS_DRAFTER / CONFIG).is_file():
+            drafter = Path(drafter) / RUNS_DRAFTER
+        folder = model_folder(str(drafter), weights=True)
         try:
-            config = DrafterConfig.from_json(json.loads((folder / CONFIG).read_bytes()))
-            for path in sorted(folder.glob("*.safetensors")):
-                with safe_open(path, "pt") as file:
-                    for key in set(file.keys()) - set(TARGETS_OWN):
-                        name = key.replace("codebook.weight", "codebook")
-                        places[name], shapes[name] = (path, key), tuple(file.get_slice(key).get_shape())
-            require_tensors(config, shapes)
+            config = config_from_json(json.loads((folder / CONFIG).read_bytes()))
+            places = _stored_tensors(folder)
+            _require_tensors(config, {name: place.shape for name, place in places.items()})
         except KeyError as error:
             raise UserError(f"{drafter} is not a DFlash drafter: its config has no {error}.") from None
         except (UserError, ValueError, TypeError, SafetensorError) as error:
@@ -50,14 +59,17 @@ class SavedDrafter:
         return cls(folder, config, places)
 
     def tensor(self, name: str) -> Tensor:
-        path, key = self.places[name]
-        with safe_open(path, "pt") as file:
-            return file.get_tensor(key)
+        place = self.places[name]
+        with safe_open(place.path, "pt") as file:
+            return file.get_tensor(place.key)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Drafter:
         model = empty_drafter(self.config)
         model.load_state_dict({name: self.tensor(name).to(device, dtype) for name in self.places}, assign=True)
         return model.requires_grad_(False)
+
+    def checksum(self) -> str:
+        return checksum(part for path in _weight_files(self.folder) for part in stream(path))
 
     def provenance(self) -> dict[str, Any]:
         """How the drafter was trained, if this project trained it."""
@@ -67,32 +79,30 @@ class SavedDrafter:
             return {}
 
 
-def require_tensors(config: DrafterConfig, shapes: dict[str, tuple[int, ...]]) -> None:
-    """SGLang ignores missing and unknown tensors, so nothing else would notice."""
-    expected = {name: tuple(weight.shape) for name, weight in empty_drafter(config).named_parameters()}
-    for name in sorted(expected.keys() | shapes.keys()):
-        if expected.get(name) != shapes.get(name):
-            found, wanted = shapes.get(name, "missing"), expected.get(name, "no such tensor")
-            raise UserError(f"its tensor {name} is {found}, where its config implies {wanted}")
-
-
 def weights_file(config: DrafterConfig, weights: dict[str, Tensor]) -> bytes:
-    require_tensors(config, {name: tuple(weight.shape) for name, weight in weights.items()})
+    _require_tensors(config, {name: tuple(weight.shape) for name, weight in weights.items()})
     return safetensors.torch.save({name: weight.bfloat16() for name, weight in weights.items()}, {"format": "pt"})
 
 
-def serving_commands(config: DrafterConfig, target: str, drafter: str) -> dict[str, str]:
-    method = "dspark" if config.arch == "dspark" else "dflash"
-    speculative = json.dumps({"method": method, "model": drafter, "num_speculative_tokens": config.draft_tokens})
-    size = "--speculative-dspark-block-size" if method == "dspark" else "--speculative-num-draft-tokens"
-    folder = shlex.quote(target) if Path(target).is_absolute() else f'"$(hf download --quiet {shlex.quote(target)})"'
-    target, drafter = shlex.quote(target), shlex.quote(drafter)
-    return {
-        "vLLM": f"vllm serve {target} --speculative-config {shlex.quote(speculative)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {target} --speculative-algorithm {method.upper()} "
-        f"--speculative-draft-model-path {drafter} {size} {config.block_size}",
-        "llama.cpp": f"python convert_hf_to_gguf.py {folder} --outfile target.gguf\n"
-        f"python convert_hf_to_gguf.py {drafter} --target-model-dir {folder} --outfile drafter.gguf\n"
-        f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-{method} "
-        f"--spec-draft-n-max {config.draft_tokens}",
-    }
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    places = {}
+    for path in _weight_files(folder):
+        with safe_open(path, "pt") as file:
+            for key in set(file.keys()) - TARGETS_OWN:
+                name = key.replace("codebook.weight", "codebook")  # as a trainer that holds them as embeddings has it
+                places[name] = StoredTensor(path, key, tuple(file.get_slice(key).get_shape()))
+    return places
+
+
+def _require_tensors(config: DrafterConfig, shapes: dict[str, tuple[int, ...]]) -> None:
+    """SGLang ignores missing and unknown tensors, so nothing else would notice."""
+    expected = {name: tuple(weight.shape) for name, weight in empty_drafter(config).named_parameters()}
+    for name in sorted(expected.keys() | shapes.keys()):
+        found = shapes.get(name, "missing")
+        wanted = expected.get(name, "no such tensor")
+        if found != wanted:
+            raise UserError(f"its tensor {name} is {found}, where its config implies {wanted}")

@@ -1,44 +1,77 @@
-"""What a run was started with, so that the same command resumes it and no other does."""
+"""A run's folder: claiming it, and noting what the run was started with, so that only the same command resumes it."""
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
+
+import tomli_w
 
 from dflash_pipeline.common.errors import UserError, refuse_changes
-from dflash_pipeline.common.storage.files import write_atomic
-from dflash_pipeline.train.resolve import Job
+from dflash_pipeline.common.storage.files import locked, write_atomic
+from dflash_pipeline.train.model.saved import RUNS_DRAFTER
 
-from .checkpoints import FORMAT_VERSION, list_checkpoints
+from .checkpoints import CHECKPOINTS, list_checkpoints
+from .metrics import METRICS
+from .spec import RunSpec
+from .state import FORMAT_VERSION
 
-RECORD = "run.json"
-
-
-def write_record(job: Job) -> None:
-    out, schedule = Path(job.settings.out), job.schedule
-    record = {"version": FORMAT_VERSION, "identity": job.identity, "warmup_steps": schedule.warmup}
-    write_atomic(out / RECORD, [json.dumps(record | {"steps": schedule.steps}, indent=1).encode()])
-    options = {name: value for name, value in asdict(job.settings).items() if value is not None}
-    lines = [f"{name.replace('_', '-')} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in options.items()]
-    write_atomic(out / "config.toml", ["".join(["[train]\n", *lines]).encode(errors="replace")])
+RUN_FILE = "run.json"
+CONFIG_FILE = "config.toml"
+LOCK = ".lock"
 
 
-def continuing(job: Job) -> Job:
-    """The job with the run's own warm-up and length where the command names none. Any other change is refused."""
-    out, settings = Path(job.settings.out), job.settings
-    if not (checkpoints := list_checkpoints(out)):  # there is nothing to lose yet, so anything may change
-        return job
+@dataclass(frozen=True)
+class _RunFile:
+    version: int
+    identity: dict[str, Any]
+    warmup_steps: int
+    steps: int
+
+
+@contextmanager
+def exclusive(out: Path) -> Iterator[None]:
+    """Locks the folder, after checking that it is a run's or holds nothing that a run writes."""
+    is_in_use = any((out / name).exists() for name in (RUNS_DRAFTER, CHECKPOINTS, CONFIG_FILE, METRICS))
+    if out.is_file() or (is_in_use and not (out / RUN_FILE).exists()):
+        raise UserError(f"{out} is not a run's folder, and training would overwrite what it holds. Choose a new --out.")
+    with locked(out / LOCK, f"Another `dflash train` is running in {out}. Give each run its own --out."):
+        yield
+
+
+def describe_run(spec: RunSpec) -> None:
+    run_file = _RunFile(FORMAT_VERSION, spec.description.identity, spec.schedule.warmup, spec.schedule.steps)
+    write_atomic(spec.out / RUN_FILE, [json.dumps(asdict(run_file), indent=1).encode()])
+    table = {name.replace("_", "-"): value for name, value in spec.description.options.items()}
+    write_atomic(spec.out / CONFIG_FILE, [tomli_w.dumps({"train": table}).encode(errors="replace")])
+
+
+def continuing(spec: RunSpec, length_is_given: bool, warmup_is_given: bool) -> RunSpec:
+    """Takes the run's own length and warm-up where the command gives none. Any other change is refused."""
+    checkpoints = list_checkpoints(spec.out)
+    if not checkpoints:  # there is nothing to lose yet, so anything may change
+        return spec
+    started = _read_run_file(spec.out / RUN_FILE)
+    schedule = spec.schedule
+    if not length_is_given:
+        schedule = replace(schedule, steps=started.steps)
+    if not warmup_is_given:
+        schedule = replace(schedule, warmup=started.warmup_steps)
+
+    before = started.identity | {"warmup_steps": started.warmup_steps, "steps": started.steps}
+    now = spec.description.identity | {"warmup_steps": schedule.warmup}
+    reached = max((one.state.step for one in checkpoints if one.state.leads_to(started.steps)), default=0)
+    if schedule.steps < started.steps and reached > schedule.decay_from:  # shortening would discard steps
+        now["steps"] = schedule.steps
+    refuse_changes(f"The run {spec.out}", before, now, "Restore them to resume, or choose a new --out.")
+    return replace(spec, schedule=schedule)
+
+
+def _read_run_file(path: Path) -> _RunFile:
     try:
-        record = json.loads((out / RECORD).read_bytes())
-        recorded = record["identity"] | {"warmup_steps": record["warmup_steps"], "steps": record["steps"]}
+        content = json.loads(path.read_bytes())
+        return _RunFile(content["version"], dict(content["identity"]), content["warmup_steps"], content["steps"])
     except (ValueError, KeyError, TypeError):
-        raise UserError(
-            f"{out / RECORD} is damaged. `dflash export` still works; continue from that with --init."
-        ) from None
-    steps = recorded["steps"] if settings.steps is None and settings.epochs is None else job.schedule.steps
-    schedule = replace(job.schedule, warmup=settings.warmup_steps or recorded["warmup_steps"], steps=steps)
-    reached = max((c.state.step for c in checkpoints if c.state.decay_of in (None, recorded["steps"])), default=0)
-    current = job.identity | {"warmup_steps": schedule.warmup}
-    if steps < recorded["steps"] and reached > schedule.decay_from:  # shortening would discard steps
-        current["steps"] = steps
-    refuse_changes(f"The run {out}", recorded, current, "Restore them to resume, or choose a new --out.")
-    return replace(job, schedule=schedule)
+        raise UserError(f"{path} is damaged. `dflash export` still works; continue from that with --init.") from None

@@ -3,21 +3,69 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.storage.files import write_atomic, writing
-from dflash_pipeline.train.resolve import Job
+from dflash_pipeline.common.workers.devices import peak_memory
+
+from .spec import Description, TrainingData
+from .state import State, Validation
+from .trainer import StepResult
 
 METRICS = "metrics.jsonl"
+Figures = dict[str, Any]  # a line of that file: a step's metrics, and its validation's with val_ before their names
 
 
-def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
-    """The rows up to the first that a crash tore."""
+@dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    loss: float
+    acceptance_length: float
+    lr: float
+    grad_norm: float
+    skipped: int  # steps so far
+    seconds: float
+    tokens_per_second: float
+    data_wait: float  # this and the next two are shares, from 0 to 1
+    padding: float
+    dead_slots: float
+    gpu_memory: int
+
+    @classmethod
+    def of(cls, result: StepResult, state: State, data: TrainingData, device: torch.device) -> "StepMetrics":
+        totals = result.totals
+        room_for_tokens = data.batch_packs * data.pack_tokens
+        room_for_slots = data.batch_packs * data.anchors * len(totals.by_slot)
+        return cls(
+            step=state.step,
+            loss=totals.mean_loss,
+            acceptance_length=totals.acceptance_length,
+            lr=result.lr,
+            grad_norm=result.gradient_norm,
+            skipped=state.skipped,
+            seconds=result.seconds,
+            tokens_per_second=totals.tokens / result.seconds,
+            data_wait=totals.data_wait / result.seconds,
+            padding=1 - totals.tokens / room_for_tokens,
+            dead_slots=1 - totals.live_slots / room_for_slots,
+            gpu_memory=peak_memory(device) if device.type == "cuda" else 0,
+        )
+
+    def summary(self) -> str:
+        rate = f"{self.tokens_per_second:,.0f} tokens/s"
+        return f"loss {self.loss:.3f}, {rate}, acceptance length {self.acceptance_length:.2f}"
+
+
+def read_metrics(run: Path) -> Iterator[Figures]:
+    """The lines up to the first that a crash tore."""
     if not (run / METRICS).exists():
         return
     with (run / METRICS).open("rb") as file:
@@ -29,53 +77,93 @@ def read_metrics(run: Path) -> Iterator[dict[str, Any]]:
 
 
 class MetricsLog:
-    def __init__(self, job: Job, resumed_at: int | None, late: dict[str, Any]) -> None:
-        """Drops the rows after the step that the run resumes at, since those are taken again. `late` joins its row."""
+    """A context. Every rank has one, and it does nothing unless it `writes`."""
+
+    def __init__(self, run: Path, description: Description, resumed_at: int | None, writes: bool) -> None:
+        self.run = run
+        self.description = description
+        self.last_kept_step = -1 if resumed_at is None else resumed_at
+        self.writes = writes
+        self._board: Any = None
+        self._wandb: Any = None
+
+    def __enter__(self) -> Self:
+        """Drops the steps after the one that the run resumes at, since those are taken again."""
+        if not self.writes:
+            return self
         from torch.utils.tensorboard import SummaryWriter
 
-        run, last = Path(job.settings.out), -1 if resumed_at is None else resumed_at
-        self.path, self.wandb = run / METRICS, None
-        kept = takewhile(lambda row: row["step"] <= last, read_metrics(run))
-        write_atomic(self.path, (_line(row | late if row["step"] == last else row) for row in kept))
-        with writing(run):
-            self.board = SummaryWriter(run / "tensorboard", purge_step=last + 1)
-        if job.settings.wandb:
-            import wandb
-
-            name = json_checksum([str(run.resolve()), job.identity])
-            try:
-                options: dict[str, Any] = {
-                    "id": name,
-                    "name": run.resolve().name,
-                    "config": job.settings.defining().to_json(),
-                }
-                self.wandb = wandb.init(project=job.settings.wandb, dir=run, resume="allow", **options)
-            except wandb.Error as error:
-                raise UserError(f"Cannot start Weights & Biases: {error} Log in, or set WANDB_MODE=offline.") from None
-            self.wandb.define_metric("*", step_metric="step")
-
-    def write(self, row: dict[str, Any]) -> None:
-        numbers = {name: value for name, value in row.items() if not isinstance(value, list)}
-        with writing(self.path):
-            with self.path.open("ab") as file:
-                file.write(_line(row))
-            for name in numbers.keys() - {"step"}:
-                self.board.add_scalar(name, numbers[name], row["step"])
-        if self.wandb:
-            self.wandb.log(numbers)
-
-    def __enter__(self) -> "MetricsLog":
+        kept = takewhile(lambda figures: figures["step"] <= self.last_kept_step, read_metrics(self.run))
+        write_atomic(self.run / METRICS, map(_line, kept))
+        with writing(self.run):
+            self._board = SummaryWriter(self.run / "tensorboard", purge_step=self.last_kept_step + 1)
+        if self.description.wandb_project:
+            self._wandb = _start_wandb(self.run, self.description)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if not self.writes:
+            return
         try:
-            self.board.close()
+            self._board.close()
         except OSError as error:  # a full disk has been reported already, with its remedy
             say(f"The TensorBoard log is incomplete: {error.strerror}.")
-        if self.wandb:
-            self.wandb.finish()
+        if self._wandb:
+            self._wandb.finish()
+
+    def add_start(self, validation: Validation) -> None:
+        self._add({"step": 0, "loss": validation.loss} | _validation_figures(validation))
+
+    def add_step(self, metrics: StepMetrics, validation: Validation | None) -> None:
+        self._add(asdict(metrics) | _validation_figures(validation))
+
+    def complete_step(self, step: int, validation: Validation) -> None:
+        """For a step that was logged before its validation had run."""
+
+        def completed(figures: Figures) -> Figures:
+            return figures | _validation_figures(validation) if figures["step"] == step else figures
+
+        if self.writes:
+            write_atomic(self.run / METRICS, (_line(completed(figures)) for figures in read_metrics(self.run)))
+
+    def _add(self, figures: Figures) -> None:
+        if not self.writes:
+            return
+        numbers = {name: value for name, value in figures.items() if not isinstance(value, list)}
+        with writing(self.run / METRICS):
+            with (self.run / METRICS).open("ab") as file:
+                file.write(_line(figures))
+            for name in numbers.keys() - {"step"}:
+                self._board.add_scalar(name, numbers[name], figures["step"])
+        if self._wandb:
+            self._wandb.log(numbers)
 
 
-def _line(row: dict[str, Any]) -> bytes:
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
-    return json.dumps(finite).encode() + b"\n"
+def _start_wandb(run: Path, description: Description) -> Any:
+    import wandb
+
+    try:
+        tracker = wandb.init(
+            project=description.wandb_project,
+            dir=run,
+            id=json_checksum([str(run.resolve()), description.identity]),
+            resume="allow",
+            name=run.resolve().name,
+            config=description.recipe,
+        )
+    except wandb.Error as error:
+        raise UserError(f"Cannot start Weights & Biases: {error} Log in, or set WANDB_MODE=offline.") from None
+    tracker.define_metric("*", step_metric="step")
+    return tracker
+
+
+def _validation_figures(validation: Validation | None) -> Figures:
+    if validation is None:
+        return {}
+    return {f"val_{name}": value for name, value in asdict(validation).items()}
+
+
+def _line(figures: Figures) -> bytes:
+    """JSON has no NaN or infinity, so they become null."""
+    not_finite = [name for name, value in figures.items() if isinstance(value, float) and not math.isfinite(value)]
+    return json.dumps(figures | dict.fromkeys(not_finite)).encode() + b"\n"

@@ -1,95 +1,75 @@
-"""report.html and the model card: pages for people, filled from templates."""
+"""report.html: a run's curves, settings and serving commands on one page that needs nothing else."""
 
-import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
-
-import jinja2
+from dataclasses import dataclass
 
 from dflash_pipeline.common.storage.files import write_atomic
-from dflash_pipeline.train.model.saved import serving_commands
-from dflash_pipeline.train.resolve import Job
+from dflash_pipeline.train.model.engines import serving_commands
+from dflash_pipeline.train.model.saved import RUNS_DRAFTER
 
-from .metrics import read_metrics
+from .charts import Point, make_chart
+from .metrics import Figures, read_metrics
+from .spec import RunSpec
+from .templates import render
 
+REPORT = "report.html"
 MAX_POINTS = 400  # a longer curve is averaged down to this many
-CURVES = {
-    "Loss": {"training": "loss", "validation": "val_loss"},
-    "Acceptance length": {"training": "acceptance_length", "validation": "val_acceptance_length"},
-    "Tokens a second": {"training": "tokens_per_second"},
-}
-Points = list[tuple[float, float]]
+PLOTTED = ("loss", "val_loss", "acceptance_length", "val_acceptance_length", "tokens_per_second")
 
 
-@dataclass(frozen=True)
-class Chart:
-    """Coordinates run from 0 to 1 on both axes."""
-
-    title: str
-    x_title: str
-    series: dict[str, Points]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+@dataclass
+class _Stretch:
+    steps: float = 0
+    values: float = 0
+    count: int = 0
 
 
-def render(template: str, **values: Any) -> bytes:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    pages = jinja2.Environment(
-        loader=loader, autoescape=".html" in template, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    return pages.get_template(template).render(values).encode(errors="replace") + b"\n"
+class _Curve:
+    """One figure, averaged over stretches of steps as it is read, so that a long run takes no more memory."""
+
+    def __init__(self, stretch_steps: int) -> None:
+        self.stretch_steps = stretch_steps
+        self.sums: dict[int, _Stretch] = defaultdict(_Stretch)
+
+    def add(self, step: int, value: float) -> None:
+        stretch = self.sums[step // self.stretch_steps]
+        stretch.steps += step
+        stretch.values += value
+        stretch.count += 1
+
+    def points(self) -> list[Point]:
+        return [Point(sums.steps / sums.count, sums.values / sums.count) for sums in self.sums.values()]
 
 
-def write_report(job: Job) -> None:
-    run, stride = Path(job.settings.out), job.schedule.steps // MAX_POINTS + 1
-    sums: dict[str, dict[int, list[float]]] = defaultdict(dict)  # steps, values and their count, by stretch of steps
-    last: dict[str, Any] = {}
-    for row in read_metrics(run):
-        last |= row
-        for key in (key for keys in CURVES.values() for key in keys.values() if row.get(key) is not None):
-            before = sums[key].get(row["step"] // stride, [0, 0, 0])
-            sums[key][row["step"] // stride] = [before[0] + row["step"], before[1] + row[key], before[2] + 1]
-    means = {key: [(x / count, y / count) for x, y, count in stretches.values()] for key, stretches in sums.items()}
+def write_report(spec: RunSpec) -> None:
+    curves = {name: _Curve(spec.schedule.steps // MAX_POINTS + 1) for name in PLOTTED}
+    latest: Figures = {}
+    for figures in read_metrics(spec.out):
+        latest |= figures
+        for name, curve in curves.items():
+            if figures.get(name) is not None:
+                curve.add(figures["step"], figures[name])
+
+    def with_validation(name: str) -> dict[str, list[Point]]:
+        return {"training": curves[name].points(), "validation": curves[f"val_{name}"].points()}
+
+    by_slot = [Point(slot, share) for slot, share in enumerate(latest.get("val_by_slot", []), 1)]
     charts = [
-        _chart(title, "step", {name: means.get(key, []) for name, key in keys.items()}, title == "Loss")
-        for title, keys in CURVES.items()
+        make_chart("Loss", "step", with_validation("loss"), logarithmic=True),  # or the first steps flatten the rest
+        make_chart("Acceptance length", "step", with_validation("acceptance_length")),
+        make_chart("Tokens a second", "step", {"training": curves["tokens_per_second"].points()}),
+        make_chart("Share of blocks accepted up to each slot", "slot", {"validation": by_slot}),
     ]
-    by_slot: Points = list(enumerate(last.get("val_by_slot", []), 1))
-    charts.append(_chart("Share of blocks accepted up to each slot", "slot", {"validation": by_slot}))
+    run = spec.out.resolve()
+    target = spec.description.target.name
     page = render(
         "report.html.jinja",
-        name=run.resolve().name,
-        target=job.target["name"],
-        steps=job.schedule.steps,
-        last=last,
+        name=run.name,
+        target=target,
+        steps=spec.schedule.steps,
+        last=latest,
         charts=[chart for chart in charts if chart.series],
-        settings=asdict(job.settings) | {"warmup_steps": job.schedule.warmup},
-        commands=serving_commands(job.config, job.target["name"], str(run.resolve() / "drafter")),
+        settings=spec.description.options | {"warmup_steps": spec.schedule.warmup},
+        commands=serving_commands(spec.drafter, target, str(run / RUNS_DRAFTER)),
     )
-    write_atomic(run / "report.html", [page])
-
-
-def _chart(title: str, x_title: str, series: dict[str, Points], logarithmic: bool = False) -> Chart:
-    if logarithmic:  # or the first few steps would flatten the rest
-        series = {name: [(x, math.log2(y)) for x, y in curve if y > 0] for name, curve in series.items()}
-    points = [point for curve in series.values() for point in curve] or [(0, 0)]
-    xs, ys = _ticks([x for x, _ in points], 1), _ticks([y for _, y in points], 1 if logarithmic else 1e-3)
-
-    def place(value: float, ticks: list[float]) -> float:
-        return round((value - ticks[0]) / (ticks[-1] - ticks[0]), 4)
-
-    placed = {name: [(place(x, xs), place(y, ys)) for x, y in curve] for name, curve in series.items() if curve}
-    x_ticks = [(place(tick, xs), f"{tick:,.0f}") for tick in xs]
-    y_ticks = [(place(tick, ys), f"{round(2**tick if logarithmic else tick, 3):,.10g}") for tick in ys]
-    return Chart(title, x_title, placed, x_ticks, y_ticks)
-
-
-def _ticks(values: list[float], smallest: float) -> list[float]:
-    """About five round numbers that enclose the values."""
-    rough = max((max(values) - min(values)) / 5, smallest)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    first = math.floor(min(values) / gap)
-    return [number * gap for number in range(first, max(math.ceil(max(values) / gap), first + 1) + 1)]
+    write_atomic(spec.out / REPORT, [page])

@@ -1,175 +1,200 @@
 """One rank's part of a run: the drafter and its optimizer, and what a step and a validation do with them."""
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.keys import VALIDATION
-from dflash_pipeline.common.cache.reader import FeatureCache
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.train.compute.forward import Decoding, PackStep
+from dflash_pipeline.common.workers.devices import compute_dtype, synchronize
+from dflash_pipeline.train.compute.attention import TILE
 from dflash_pipeline.train.compute.head import Head
 from dflash_pipeline.train.compute.loss import Loss
 from dflash_pipeline.train.compute.optimizer import Optimizer
-from dflash_pipeline.train.data.order import Packing, PackPlan
+from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.data.feed import PackFeed
+from dflash_pipeline.train.data.order import PackPlan
 from dflash_pipeline.train.data.pack import Pack, PackReader, PackShape
 from dflash_pipeline.train.distributed.parallel import Replicated, Sharded
 from dflash_pipeline.train.distributed.team import WAITING, Team
-from dflash_pipeline.train.model.drafter import empty_drafter, initial_weight
-from dflash_pipeline.train.resolve import Job
+from dflash_pipeline.train.model.architectures import empty_drafter
 
-from .checkpoints import FEATURE_SCALE, SERVED_FC, Checkpoint
+from .checkpoints import FC, FEATURE_SCALE, SERVED_FC, Checkpoint
+from .spec import RunSpec
+from .state import Validation
+from .totals import Tally, Totals
 
 CLIP_NORM = 1.0
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Sums over the packs of all ranks."""
-
-    loss: float
-    weight: float
-    tokens: float
-    live_slots: float
-    reached: list[float]  # live blocks with at least n tokens right, from n = 0
-    data_wait: float  # seconds, on the rank that waited longest
+class StepResult:
+    totals: Totals
+    lr: float
+    gradient_norm: float  # before clipping
+    seconds: float
 
     @property
-    def mean_loss(self) -> float:
-        return self.loss / self.weight if self.weight else 0.0
-
-    @property
-    def by_slot(self) -> list[float]:
-        return [count / max(self.reached[0], 1) for count in self.reached[1:]]
-
-    @property
-    def acceptance_length(self) -> float:
-        return 1 + sum(self.by_slot)
+    def skipped(self) -> bool:
+        return not math.isfinite(self.gradient_norm)
 
 
 class Trainer:
-    def __init__(self, job: Job, team: Team, compiler: Compiler) -> None:
-        self.job, self.team, self.compiler, self.device = job, team, compiler, team.device
-        settings, config, device, dtype = job.settings, job.config, team.device, compute_dtype(team.device)
-        caches = [FeatureCache.open(url) for url in settings.cache]
-        shape = PackShape(settings.pack_tokens, settings.anchors, config.block_size, fixed=bool(compiler.backend))
-        self.reader = PackReader(caches, shape, device)
-        rms = caches[0].calibration().rms.to(device)
-        scale = rms.log2().round().exp2() if settings.feature_scaling else torch.ones_like(rms)
-        self.decodings = [Decoding(cache.manifest.entry_format, cache.encoding(device), scale) for cache in caches]
-        frozen = caches[0].frozen_weights().to(device, dtype)
-        use_fp8 = settings.precision == "fp8"
-        head = Head(frozen.head, compiler, settings.head_gradient == "sparse", use_fp8)
-        model = empty_drafter(config)
-        if use_fp8:
-            fp8.convert_projections(model.layers)
-        self.ranks = (Sharded if settings.fsdp else Replicated)(model, team.worker, device)
-        self.step = PackStep(model, frozen.embedding, Loss(model, head, job.recipe), self.decodings, compiler)
-        owned = [name for name, owner in self.ranks.owners.items() if owner == team.worker.rank]
-        masters = {name: self._initial(name, self.ranks.weights[name].shape) for name in owned}
-        self.optimizer = Optimizer(masters, settings.optimizer == "muon", settings.weight_decay)
-        self.ranks.publish(masters)
+    """All ranks must make the same calls in the same order, since each has collectives in it."""
 
-    def _initial(self, name: str, shape: torch.Size) -> Tensor:
-        if self.job.init and name in self.job.init.places:
-            weight = self.job.init.tensor(name).to(self.device, torch.float32, copy=True)
-            return weight * self.decodings[0].scale if name == "fc.weight" else weight
-        return initial_weight(name, shape, int(json_checksum([self.job.settings.seed, name])[:15], 16), self.device)
+    def __init__(self, spec: RunSpec, team: Team, compiler: Compiler) -> None:
+        self.spec = spec
+        self.team = team
+        self.compiler = compiler
+        self.device = team.device
+        caches = [FeatureCache.open(url) for url in spec.data.caches]
+        tile = TILE if compiler.compiles else None
+        shape = PackShape(spec.data.pack_tokens, spec.data.anchors, spec.drafter.block_size, tile)
+        self.reader = PackReader(caches, shape, self.device)
+        self.feature_maps = _feature_maps(caches, spec.arithmetic.feature_scaling, self.device)
+
+        use_fp8 = spec.arithmetic.precision == "fp8"
+        frozen = caches[0].frozen_weights().to(self.device, compute_dtype(self.device))
+        head = Head(frozen.head, compiler, spec.arithmetic.sparse_head, use_fp8)
+        self.model = empty_drafter(spec.drafter)
+        if use_fp8:  # but not in fc: an attention sink's features would take up a tensor's whole range
+            fp8.convert_projections(self.model.layers)
+        parallelism = Sharded if spec.arithmetic.fsdp else Replicated
+        self.parallel = parallelism(self.model, team.worker, self.device)
+        loss = Loss(self.model, head, spec.loss)
+        self.pack_pass = PackPass(self.model, frozen.embedding, loss, self.feature_maps, compiler)
+
+        owned = [name for name, owner in self.parallel.owners.items() if owner == team.worker.rank]
+        self.optimizer = Optimizer({name: self._initial_weight(name) for name in owned}, spec.optimizer)
+        self.parallel.publish(self.optimizer.masters)
+
+    def _initial_weight(self, name: str) -> Tensor:
+        init = self.spec.init
+        if init and name in init.places:
+            weight = init.tensor(name).to(self.device, torch.float32, copy=True)
+            if name == FC:
+                weight *= self.feature_maps[0].scale
+            return weight
+        seed = int(json_checksum([self.spec.seed, name])[:15], 16)  # so it does not matter which rank draws it
+        weight = torch.zeros(self.parallel.weights[name].shape, device=self.device)
+        self.model.initialize(name, weight, torch.Generator(self.device).manual_seed(seed))
+        return weight
 
     def warm_up(self) -> None:
         """Runs everything that a step or a validation will, on blank packs, and leaves no trace in the weights."""
-        caches = range(len(self.decodings))
         self.team.watchdog.doing("compiling")
+        caches = range(len(self.feature_maps))
         blanks = [self.reader.blank(cache) for cache in caches for _ in range(2)]  # a first pack and a further one
-        self.accumulate(iter(blanks).__next__, len(blanks), backward=True)
-        self.update(self.ranks.collect(), 1, 0)
-        for state in self.optimizer.states.values():
-            for tensor in state.values():
-                tensor.zero_()
-        if self.job.held_out:
-            self.accumulate((self.reader.blank(cache, VALIDATION) for cache in caches).__next__, len(caches), False)
+        self.accumulate(iter(blanks), len(blanks), backward=True)
+        self.update(self.parallel.collect(), weight=1, lr=0)
+        self.optimizer.forget()
+        if self.spec.data.held_out:
+            self.accumulate((self.reader.blank(cache, VALIDATION) for cache in caches), len(caches), backward=False)
 
-    def share(self, packing: Packing, first: int, count: int) -> list[PackPlan | None]:
-        """This rank's part of `count` packs. All parts are equally long, so every rank makes the same collectives."""
-        rank, world = self.team.worker.rank, self.team.worker.world
-        places = range(rank, -(-count // world) * world, world)
-        return [packing.plan(first + place) if place < count else None for place in places]
+    def training_packs(self, steps: range) -> PackFeed:
+        """This rank's packs for those steps, counted from 0."""
+        data = self.spec.data
+        worker = self.team.worker
+        shares = (data.training.share(data.positions(step), worker.rank, worker.world) for step in steps)
+        return self._feed(chain.from_iterable(shares))
 
-    def accumulate(self, next_pack: Callable[[], Pack], count: int, backward: bool) -> Totals:
-        """Runs `count` packs. If any rank cannot get one, all of them finish the round and then raise its error."""
+    def step(self, packs: Iterator[Pack], lr: float) -> StepResult:
+        began = time.perf_counter()
+        count = math.ceil(self.spec.data.batch_packs / self.team.worker.world)
+        totals = self.accumulate(packs, count, backward=True)
+        gradients = self.parallel.collect()
+        norm = math.nan
+        if math.isfinite(totals.loss):
+            norm = self.update(gradients, totals.weight or 1, lr)
+        synchronize(self.device)
+        return StepResult(totals, lr, norm, time.perf_counter() - began)
+
+    def validate(self) -> Validation | None:
+        """None if nothing is held out, or the loss is not finite."""
+        held_out = self.spec.data.held_out
+        if not held_out:
+            return None
+        plans = held_out.share(range(len(held_out)), self.team.worker.rank, self.team.worker.world)
+        with self._feed(plans) as packs:
+            totals = self.accumulate(packs, len(plans), backward=False)
+        if not math.isfinite(totals.mean_loss):
+            return None
+        return Validation(totals.mean_loss, totals.acceptance_length, totals.by_slot)
+
+    def accumulate(self, packs: Iterator[Pack], count: int, backward: bool) -> Totals:
+        """Runs `count` packs. If a rank cannot get one, it runs blanks instead, and then all ranks raise its error."""
+        tally = Tally(self.spec.drafter.draft_tokens, self.device)
+        failure = None
         # Under FSDP the whole weights exist only while their layer runs.
-        with nullcontext() if self.job.settings.fsdp else fp8.weights_held(self.step.model):
-            return self._accumulate(next_pack, count, backward)
+        with nullcontext() if self.spec.arithmetic.fsdp else fp8.weights_held(self.model):
+            for number in range(count):
+                self.team.watchdog.doing("reading data")
+                began = time.perf_counter()
+                try:
+                    self.team.stop.raise_if_requested()
+                    pack = self.reader.blank() if failure else next(packs)
+                except UserError as error:
+                    failure = error
+                    pack = self.reader.blank()
+                tally.data_wait += time.perf_counter() - began
 
-    def _accumulate(self, next_pack: Callable[[], Pack], count: int, backward: bool) -> Totals:
-        slots = torch.arange(self.job.config.draft_tokens + 1, device=self.device)
-        sums, tokens = torch.zeros(3 + len(slots), dtype=torch.float64, device=self.device), 0
-        failure, waited = None, 0.0
-        for number in range(count):
-            self.team.watchdog.doing("reading data")
-            began = time.perf_counter()
-            try:
-                self.team.stop.raise_if_requested()
-                pack = self.reader.blank() if failure else next_pack()
-            except UserError as error:
-                failure, pack = error, self.reader.blank()
-            waited += time.perf_counter() - began
-            self.team.watchdog.doing("computing")
-            if backward:
-                self.ranks.before_pack(first=number == 0, last=number == count - 1)
-            pack = pack.to(self.device)
-            outcome, following = self.step(pack, backward), pack.blocks[2]
-            sums[:3] += torch.stack([outcome.loss, outcome.weight, following.clamp_max(len(slots) - 1).sum()])
-            sums[3:] += ((outcome.runs[:, None] >= slots) & (following[:, None] > 0)).sum(0)
-            tokens += pack.real_tokens
-        waits = [waited * (rank == self.team.worker.rank) for rank in range(self.team.worker.world)]
-        own = torch.tensor([*waits, tokens, failure is not None], dtype=sums.dtype).to(sums, non_blocking=True)
-        summed = self.team.sum(torch.cat([own, sums])).tolist()
-        tokens_of_all, failures, loss, weight, live_slots, *reached = summed[len(waits) :]
-        if failures:
-            raise next(error for error in self.team.gather(failure) if error)
-        return Totals(loss, weight, tokens_of_all, live_slots, reached, max(summed[: len(waits)]))
+                self.team.watchdog.doing("computing")
+                if backward:
+                    self.parallel.before_pack(first=number == 0, last=number == count - 1)
+                pack = pack.to(self.device)
+                tally.add(pack, self.pack_pass(pack, backward))
+        own = tally.totals()
+        self.team.raise_any(failure)
+        return Totals.over_ranks(self.team.gather(own))
 
     def update(self, gradients: dict[str, Tensor], weight: float, lr: float) -> float:
         """Applies the gradients of a loss summed over `weight`, unless their norm, which it returns, is not finite."""
-        norms = [gradient.norm().double() for gradient in gradients.values()]
-        squares = sum((norm.square() for norm in norms), torch.zeros(1, dtype=torch.float64, device=self.device))
+        squares = torch.zeros(1, dtype=torch.float64, device=self.device)
+        for gradient in gradients.values():
+            squares += gradient.norm().double().square()
         norm = self.team.sum(squares).item() ** 0.5 / weight
-        if norm < torch.inf:
-            self.team.watchdog.doing("updating the weights")
-            for gradient in gradients.values():
-                gradient.mul_(CLIP_NORM / max(norm, CLIP_NORM) / weight)
-            self.optimizer.update(gradients, lr)
-            self.team.watchdog.doing(WAITING)
-            self.ranks.publish(self.optimizer.masters)
+        if not math.isfinite(norm):
+            return norm
+        self.team.watchdog.doing("updating the weights")
+        clipping = CLIP_NORM / max(norm, CLIP_NORM)
+        for gradient in gradients.values():
+            gradient.mul_(clipping / weight)
+        self.optimizer.update(gradients, lr)
+        self.team.watchdog.doing(WAITING)
+        self.parallel.publish(self.optimizer.masters)
         return norm
-
-    def validate(self, while_waiting: Callable[[], None]) -> dict[str, Any] | None:
-        if not (plans := self.share(self.job.held_out, 0, len(self.job.held_out))):
-            return None
-        with self.reader.ahead(plans, self.job.settings.follow, while_waiting) as next_pack:
-            totals = self.accumulate(next_pack, len(plans), backward=False)
-        return {"loss": totals.mean_loss, "acceptance_length": totals.acceptance_length, "by_slot": totals.by_slot}
 
     def tensors(self) -> dict[str, Tensor]:
         """This rank's part of a checkpoint. fc's owner adds fc as it is served, so exporting needs no cache."""
-        tensors, decoding = self.optimizer.tensors(), self.decodings[0]
-        if (fc := self.optimizer.masters.get("fc.weight")) is not None:
-            tensors |= {SERVED_FC: decoding.codec.blind(fc / decoding.scale).bfloat16(), FEATURE_SCALE: decoding.scale}
+        tensors = self.optimizer.tensors()
+        if FC in self.optimizer.masters:
+            tensors[SERVED_FC] = self.feature_maps[0].folded_into(self.optimizer.masters[FC]).bfloat16()
+            tensors[FEATURE_SCALE] = self.feature_maps[0].scale
         return tensors
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.team.watchdog.doing("loading a checkpoint")
-        with checkpoint.reading() as files:
+        with checkpoint.opened() as stored:
             for key, tensor in self.optimizer.tensors().items():
-                tensor.copy_(files[key].get_tensor(key))
-        self.ranks.publish(self.optimizer.masters)
+                tensor.copy_(stored.tensor(key))
+        self.parallel.publish(self.optimizer.masters)
+
+    def _feed(self, plans: Iterable[PackPlan | None]) -> PackFeed:
+        return PackFeed(self.reader, plans, self.spec.data.follow, self.team.watchdog, self.team.stop)
+
+
+def _feature_maps(caches: list[FeatureCache], scaling: bool, device: torch.device) -> list[FeatureMap]:
+    """All caches take the first one's scale, since they feed one fc."""
+    rms = caches[0].calibration().rms.to(device)
+    scale = rms.log2().round().exp2() if scaling else torch.ones_like(rms)
+    return [FeatureMap(cache.manifest.entry_format, cache.encoding(device), scale) for cache in caches]

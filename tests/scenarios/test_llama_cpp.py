@@ -15,14 +15,16 @@ from dflash_pipeline.cli.demo import TARGET
 from dflash_pipeline.common.data.resolve import load_template
 from dflash_pipeline.common.target.hub import model_folder
 from dflash_pipeline.train.evaluate.prompts import held_out_prompts
-from support import free_port, wait_until
+from support.processes import free_port, wait_until
 
 NEW_TOKENS = 128
 pytestmark = pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="set LLAMA_CPP to a built checkout to opt in")
 
 
 def test_the_printed_commands_serve_the_demos_drafter(tmp_path):
-    source, demo, port = Path(os.environ["LLAMA_CPP"]), Path(os.environ.get("DFLASH_DEMO", "dflash-demo")), free_port()
+    source = Path(os.environ["LLAMA_CPP"])
+    demo = Path(os.environ.get("DFLASH_DEMO", "dflash-demo"))
+    port = free_port()
     commands = export(demo / "run", tmp_path / "drafter").commands["llama.cpp"]
     commands = commands.replace(f'"$(hf download --quiet {TARGET})"', str(model_folder(TARGET, weights=True)))
     *conversions, (_, *serving) = map(shlex.split, commands.splitlines())
@@ -30,7 +32,9 @@ def test_the_printed_commands_serve_the_demos_drafter(tmp_path):
         subprocess.run([sys.executable, source / script, *arguments], cwd=tmp_path, check=True)
     options = {"cache": demo / "cache", "max_new_tokens": NEW_TOKENS, "devices": "cpu"}
     settings = EvalSettings(drafter=[tmp_path / "drafter"], target=TARGET, **options)
-    client, gained, passes = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300), 0, 0
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300)
+    gained = 0
+    passes = 0
 
     def up():
         with suppress(httpx.TransportError):

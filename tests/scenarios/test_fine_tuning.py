@@ -1,3 +1,5 @@
+"""`dflash train --init`, from our own drafters and from other people's."""
+
 import tomllib
 
 import pytest
@@ -5,13 +7,12 @@ import safetensors.torch
 import transformers
 from dflash import model as reference
 
-from dflash_pipeline.api import EvalSettings, TrainSettings, UserError, evaluate
-from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.ranks import Worker
-from dflash_pipeline.train.distributed.team import Team
-from dflash_pipeline.train.resolve import resolve
-from dflash_pipeline.train.run.trainer import Trainer
-from support import HIDDEN, TINY_RUN, VOCABULARY, dflash, extract_to, make_target, read_rows, train_command, train_to
+from dflash_pipeline.api import EvalSettings, UserError, evaluate
+from support.chats import read_rows
+from support.commands import dflash, extract_to, train_command, train_to
+from support.runs import score_validations
+from support.targets import HIDDEN, VOCABULARY, make_target
+from support.trainers import first_pack, fresh_trainer
 
 
 def weights(drafter):
@@ -51,21 +52,17 @@ def test_zero_steps_export_the_tensors_of_a_drafter_that_the_reference_saved(tmp
 @pytest.mark.parametrize("layout", [{}, {"sliding_window": 6}], ids=str)
 def test_the_upgrade_to_dflash2_starts_as_the_same_drafter(tmp_path, cache, layout):
     train_to(tmp_path / "first", cache, steps=5, **layout)
-    plain, upgraded = (
-        resolve(TrainSettings(cache=cache, out="unused", init=tmp_path / "first", arch=arch, **TINY_RUN))
-        for arch in (None, "dflash2")
-    )
-    trainers = [Trainer(job, Team(Worker(0, 1, ["cpu"]), 600), Compiler(None)) for job in (plain, upgraded)]
-    pack = trainers[0].reader.read(plain.packs.plan(0))
-    assert trainers[1].step.hidden(pack).equal(trainers[0].step.hidden(pack))
+    plain = fresh_trainer(cache, init=tmp_path / "first")
+    upgraded = fresh_trainer(cache, init=tmp_path / "first", arch="dflash2")
+    pack = first_pack(plain)
+    assert upgraded.pack_pass.hidden(pack).equal(plain.pack_pass.hidden(pack))
     train_to(tmp_path / "second", cache, init=tmp_path / "first", arch="dflash2", steps=3, pick="last")
     assert weights(tmp_path / "second/drafter")["candidate_selector.successor_codebook"].any()
 
 
 def test_fine_tuning_is_gentler_and_never_exports_something_worse_unasked(tmp_path, cache, run, monkeypatch):
     for scores, verdict, step in (([2, 1.5, 1.9], "did not help", 0), ([2, 1.5, 2.1], "helped", 5)):
-        results = iter({"loss": 1.0, "by_slot": [0.5], "acceptance_length": score} for score in scores)
-        monkeypatch.setattr(Trainer, "validate", lambda *_, results=results: next(results))
+        score_validations(monkeypatch, scores)
         out = tmp_path / verdict
         printed = dflash(*train_command(out, cache, init=run, steps=5)).stdout
         assert f"Fine-tuning {verdict}" in printed and f"drafter of step {step} " in printed
@@ -77,13 +74,8 @@ def test_fine_tuning_is_gentler_and_never_exports_something_worse_unasked(tmp_pa
 def test_mismatches_are_refused(tmp_path, caches, cache, run, target, data):
     extract_to(tmp_path / "taps", target, data, layers="0,1,2", limit=9)
     extract_to(tmp_path / "tuned", make_target(tmp_path / "a", seed=1), data, limit=9)
-    extract_to(
-        tmp_path / "deeper",
-        make_target(tmp_path / "b", num_hidden_layers=7),
-        data,
-        limit=9,
-        layers_from=run / "drafter",
-    )
+    deeper = make_target(tmp_path / "b", num_hidden_layers=7)
+    extract_to(tmp_path / "deeper", deeper, data, limit=9, layers_from=run / "drafter")
     extract_to(tmp_path / "unvalidated", target, data, limit=9, val_fraction=0)
     cases = {
         "hold out no samples": (tmp_path / "unvalidated", {}),

@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from dflash_pipeline.api import FeatureCache
+from dflash_pipeline.extract.fill.joined import JoinedTarget
+from support.commands import extract_to
+from support.results import relative_error
+from support.targets import load_target, solo_features
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "moe"])
+def test_extracted_features_agree_with_solo_passes_to_rounding(tmp_path, targets, data, kind):
+    extract_to(tmp_path, targets(kind), data, devices="0", codec="q8", batch_tokens=200)
+    cache = FeatureCache.open(tmp_path)
+    model = load_target(targets(kind), "cuda")
+    for number in range(0, len(cache), 6):
+        expected, _ = solo_features(model, cache[number].input_ids, cache.manifest.layers)
+        assert relative_error(cache[number].features, expected) < 0.04
+
+
+def test_a_target_spread_over_devices_gives_the_same_features(target):
+    def states(devices):
+        return JoinedTarget.load(str(target), devices, [1, 4], compile=False)(torch.arange(40).cuda(), [15, 25])
+
+    second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"  # with one GPU, the later layers wait in host memory
+    for spread, whole in zip(states(["cuda:0", second]), states(["cuda:0"])):
+        assert relative_error(spread, whole) < 0.01

@@ -1,0 +1,63 @@
+import statistics
+
+import pytest
+import torch
+
+from dflash_pipeline.api import EvalSettings, doctor, evaluate
+from support.chats import read_rows
+from support.commands import train_to
+from support.results import assert_same_weights
+from support.trainers import errors_against, fix_candidates, make_trainer, step_gradients
+
+pytestmark = pytest.mark.gpu
+PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("options", "loss_bound", "median_bound", "worst_bound"),
+    [
+        ({"sliding_window": 20}, 0.003, 0.06, 0.06),
+        ({"arch": "dflash2"}, 0.005, 0.1, 0.1),
+        ({"arch": "dspark"}, 0.005, 0.1, 0.1),
+        ({"precision": "fp8"}, 0.017, 0.35, 0.35),
+    ],
+    ids=str,
+)
+def test_a_steps_loss_and_gradients_match_sdpa_in_float32(cache, options, loss_bound, median_bound, worst_bound):
+    plain = make_trainer(cache, **PACKS | options | {"precision": "bf16"})
+    trainer = make_trainer(cache, device="cuda:0", **PACKS | options)
+    fix_candidates(plain)
+    fix_candidates(trainer)
+    expected = step_gradients(plain)
+    with trainer.compiler.warmed(trainer.warm_up):
+        errors = errors_against(expected, step_gradients(trainer))
+    loss_error = errors.pop("loss")
+    median = statistics.median(errors.values())
+    worst = max(errors.values())
+    print(f"{options}: loss error {loss_error:.5f}; gradient errors: median {median:.4f}, worst {worst:.4f}")
+    assert loss_error < loss_bound and median < median_bound and worst < worst_bound, errors
+
+
+def test_200_ragged_steps_never_recompile_and_memory_is_flat(tmp_path, caches, target, data):
+    """A recompile after the warm-up would raise. Two codecs, validation and saving are all in the mix."""
+    train_to(tmp_path, [caches("q8"), caches("q2")], devices="0", steps=200, save_every=20, **PACKS)
+    steps = read_rows(tmp_path / "metrics.jsonl")
+    assert steps[-1]["loss"] < steps[0]["loss"] and len({step["padding"] for step in steps}) > 10
+    assert steps[-1]["gpu_memory"] <= 1.01 * steps[0]["gpu_memory"]
+    settings = EvalSettings(drafter=tmp_path, target=target, data=data, limit=3, max_new_tokens=20, devices="0")
+    assert all(found.margin < 0.25 for found in evaluate(settings).drafters[0].divergences)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_sharding_and_resuming_agree_with_a_replica(tmp_path, caches, precision):
+    options = PACKS | {"devices": "0", "warmup_steps": 1, "lr": 1e-4, "precision": precision}
+    train_to(tmp_path / "replica", caches("pca"), steps=6, **options)
+    for steps in (3, 6):
+        torch.compiler.reset()
+        train_to(tmp_path / "sharded", caches("pca"), steps=steps, fsdp=True, **options)
+    assert_same_weights(tmp_path / "sharded", tmp_path / "replica", 2e-3)
+
+
+def test_the_doctor_passes():
+    diagnosis = doctor(devices="0")
+    assert diagnosis.ok and "compiled flex_attention works" in diagnosis.devices["cuda:0"]

@@ -1,0 +1,68 @@
+"""Commands as real processes."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+
+
+def start(*arguments, launcher=(), script=None, program=None, **options):
+    """`script` runs before the command, in its process. `program` is a Python file to run in the command's place."""
+    if script:
+        entry = ["-c", f"{script}\nfrom dflash_pipeline.cli.main import main; main()"]
+    elif program:
+        entry = [program]
+    else:
+        entry = ["-m", "dflash_pipeline"]
+    command = [sys.executable, *launcher, *entry, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process, code=0, timeout=300):
+    """Returns all that the process printed."""
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == code, err
+    return out + err
+
+
+def two_nodes(*arguments, **options):
+    """Runs the command under two torchrun agents that meet on loopback."""
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launchers = [["-m", "torch.distributed.run", *meeting, f"--node-rank={node}"] for node in range(2)]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+    nodes = [start(*arguments, launcher=launcher, env=environment, **options) for launcher in launchers]
+    return [finish(node) for node in nodes]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, process=None, timeout=240):
+    """Fails early if `process` ends."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def workers_of(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def wait_until_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(gone, processes)), timeout=30)

@@ -1,0 +1,64 @@
+"""A trainer outside any run, to look at single packs and steps."""
+
+import torch
+
+from dflash_pipeline.api import TrainSettings
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.common.workers.ranks import Worker
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.resolve import resolve
+from dflash_pipeline.train.run.trainer import Trainer
+
+from .commands import TINY_RUN
+from .results import relative_error
+
+USUAL_TOKENS = range(0, 8192, 16)
+
+
+def fresh_trainer(cache, backend=None, device="cpu", **options):
+    spec = resolve(TrainSettings(cache=cache, out="unused", **TINY_RUN | options))
+    compiler = Compiler(backend) if backend else Compiler.for_device(torch.device(device), spec.arithmetic.precision)
+    return Trainer(spec, Team(Worker(0, 1, [device]), stall_timeout=600), compiler)
+
+
+def make_trainer(cache, backend=None, device="cpu", **options):
+    """Its weights are random throughout, so that parts which start as no change count too."""
+    trainer = fresh_trainer(cache, backend, device, **options)
+    generator = torch.Generator().manual_seed(0)
+    for name, master in trainer.optimizer.masters.items():
+        master.copy_(0.1 * torch.randn(master.shape, generator=generator))
+        if name.endswith("norm.weight"):
+            master += 1
+        if name.endswith("base_kernel"):
+            master[:, 0] += 1
+    trainer.parallel.publish(trainer.optimizer.masters)
+    return trainer
+
+
+def first_pack(trainer):
+    return trainer.reader.read(trainer.spec.data.training.plan(0))
+
+
+def step_gradients(trainer):
+    """Those of the first step, and its loss."""
+    with trainer.training_packs(range(1)) as packs:
+        totals = trainer.accumulate(packs, trainer.spec.data.batch_packs, backward=True)
+    gradients = {name: gradient.cpu() / totals.weight for name, gradient in trainer.parallel.collect().items()}
+    return gradients | {"loss": torch.tensor(totals.mean_loss)}
+
+
+def errors_against(expected, found):
+    return {name: relative_error(found[name], gradient) for name, gradient in expected.items()}
+
+
+def fix_candidates(trainer):
+    """Which tokens make a slot's best few depends on rounding. This gives DFlash 2's selector the same ones always."""
+    head = trainer.pack_pass.loss.head
+    top_tokens = head.top_tokens
+
+    def usual_tokens(logits, k):
+        best = top_tokens(logits, k)
+        ids = torch.tensor(USUAL_TOKENS, device=logits.device).expand(len(logits), -1)
+        return best._replace(ids=ids, logits=logits.gather(1, ids).float())
+
+    head.top_tokens = usual_tokens

@@ -1,0 +1,27 @@
+import pytest
+
+from support.chats import read_rows
+from support.commands import train_to
+from support.results import last_tensors, relative_error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"batch_packs": 5}, {"batch_packs": 2, "arch": "dspark"}, {"batch_packs": 4, "fsdp": True, "arch": "dflash2"}],
+    ids=str,
+)
+def test_three_processes_compute_the_gradient_that_one_does(tmp_path, cache, options):
+    """Momentum is a sum of the gradients. With two packs a step, one rank has nothing to do."""
+    options = options | {"steps": 3, "save_every": 1, "lr": 1e-4}
+    train_to(tmp_path / "one", cache, **options | {"fsdp": False})
+    train_to(tmp_path / "three", cache, devices="cpu,cpu,cpu", **options)
+    one = last_tensors(tmp_path / "one")
+    three = last_tensors(tmp_path / "three")
+    assert one.keys() == three.keys()
+    for key in one:
+        if key.startswith("momentum/"):
+            assert relative_error(three[key], one[key]) < 1e-3, key
+    logs = [read_rows(tmp_path / name / "metrics.jsonl") for name in ("one", "three")]
+    for ours, theirs in zip(*logs, strict=True):
+        for name in ("loss", "grad_norm", "val_loss", "padding", "dead_slots"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-5)

@@ -1,0 +1,13 @@
+import pytest
+
+from dflash_pipeline.train.run.checkpoints import list_checkpoints
+from support.commands import train_to
+
+
+def test_a_dry_run_forecasts_and_writes_nothing(tmp_path, cache, run):
+    forecast = train_to(tmp_path / "run", cache, steps=3600, dry_run=True).forecast
+    real = sum(path.stat().st_size for path in list_checkpoints(run)[-1].folder.iterdir())
+    assert forecast.checkpoint_bytes == pytest.approx(real, rel=0.02)
+    assert forecast.hours == pytest.approx(forecast.seconds_per_step)
+    assert forecast.peak_memory_bytes > 10**8
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,92 @@
+"""One pack's pass on the device: decode its features, run the drafter, take the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from dflash_pipeline.common.cache.encoding import Encoding, ExactEncoding
+from dflash_pipeline.common.cache.entries import EntryFormat
+from dflash_pipeline.common.cache.keys import TRAINING
+from dflash_pipeline.common.workers.compiler import Compiler
+from dflash_pipeline.train.data.pack import Pack
+from dflash_pipeline.train.model.drafter import Drafter
+from dflash_pipeline.train.model.layers import Mask
+
+from .attention import in_tiles, visibility
+from .loss import Labels, Loss, Outcome
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    """How the entries of one cache become the drafter's input."""
+
+    entry_format: EntryFormat
+    encoding: Encoding
+    scale: Tensor  # features are divided by this. It holds powers of two, so that it folds into fc exactly.
+
+    def from_training(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
+        features = self.encoding.decode(self.entry_format.encoded(entries))
+        return (features / self.scale).to(dtype)
+
+    def from_held_out(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
+        exact = ExactEncoding().decode(self.entry_format.encoded(entries))
+        return (self.encoding.visible(exact) / self.scale).to(dtype)
+
+    def folded_into(self, fc: Tensor) -> Tensor:
+        """The weight that gives on the target's raw features what `fc` gives in training."""
+        return self.encoding.blind(fc / self.scale)
+
+
+class PackPass:
+    def __init__(
+        self, model: Drafter, embedding: Tensor, loss: Loss, feature_maps: Sequence[FeatureMap], compiler: Compiler
+    ) -> None:
+        self.model = model
+        self.config = model.config
+        self.embedding = embedding
+        self.loss = loss
+        self.feature_maps = feature_maps  # one for each cache
+        self.compiler = compiler
+        self._training_features = compiler(FeatureMap.from_training)
+        for layer in model.layers:  # one compiled layer serves them all
+            layer.forward = compiler(layer.forward)
+
+    def __call__(self, pack: Pack, backward: bool) -> Outcome:
+        """`pack` is on the device. With `backward`, the summed loss's gradient is added to the parameters'."""
+        return self.loss(self.hidden(pack), self.labels(pack), backward)
+
+    def hidden(self, pack: Pack) -> Tensor:
+        self.compiler.require_owner()
+        config = self.config
+        anchors = pack.blocks.anchors
+        context = len(pack.ids)
+        features = self._features(pack)
+
+        @cache  # and built only when the first layer asks, while the GPU is busy with fc
+        def mask_of(sliding: bool) -> Mask:
+            seen = visibility(pack.blocks.starts, anchors, context, config.block_size, config.reach(sliding))
+            return in_tiles(seen, context) if self.compiler.compiles else seen
+
+        slots = torch.arange(config.block_size, device=anchors.device)
+        slot_ids = torch.where(slots == 0, pack.ids[anchors, None], config.mask_token)
+        slot_positions = pack.positions[anchors, None] + slots
+        x = self.embedding[slot_ids].requires_grad_()  # only so that the first layer compiles like the others
+        return self.model(features, x, torch.cat([pack.positions, slot_positions.flatten()]), mask_of)
+
+    def labels(self, pack: Pack) -> Labels:
+        """The slots that predict are to give the tokens after the anchor. The entry before a label has its teacher."""
+        ahead = torch.arange(self.config.draft_tokens, device=pack.ids.device)
+        live = ahead < pack.blocks.following[:, None]
+        before = torch.where(live, pack.blocks.anchors[:, None] + ahead, 0)
+        at = before + live  # a dead slot stays at place 0, which every pack has
+        top = self.feature_maps[pack.cache].entry_format.top(pack.entries)
+        return Labels(pack.ids[at], pack.ids[before], live, top.ids[before], top.logprobs[before])
+
+    def _features(self, pack: Pack) -> Tensor:
+        feature_map = self.feature_maps[pack.cache]
+        if pack.array == TRAINING:
+            return self._training_features(feature_map, pack.entries, self.embedding.dtype)
+        return feature_map.from_held_out(pack.entries, self.embedding.dtype)

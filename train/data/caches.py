@@ -1,0 +1,78 @@
+"""The caches of a run: opening them, and checking that one drafter can train on them all."""
+
+import time
+from collections.abc import Sequence
+
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.check import filled_faults, plan_faults
+from dflash_pipeline.common.cache.damage import damage_error
+from dflash_pipeline.common.cache.keys import COMMON_FILES
+from dflash_pipeline.common.cache.manifest import read_manifest
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.settings import Location
+from dflash_pipeline.common.storage.checksums import json_checksum
+from dflash_pipeline.common.storage.store import open_store
+
+POLL_SECONDS = 1
+
+
+def open_caches(urls: Sequence[Location], follow: bool) -> list[FeatureCache]:
+    caches = [_open(url, follow) for url in urls]
+    for cache in caches[1:]:
+        if difference := _difference(cache, caches[0]):
+            raise UserError(
+                f"{cache.url} and {caches[0].url} differ in their {difference}, so one drafter cannot train on both. "
+                "Extract further caches from the same target with --like."
+            )
+    if len({cache.url for cache in caches}) < len(caches):
+        raise UserError("--cache names the same cache twice.")
+    return caches
+
+
+def fingerprint(cache: FeatureCache) -> str:
+    """It is the same for caches that were made from the same inputs in the same way."""
+    manifest = cache.manifest
+    return json_checksum([manifest.fingerprints, manifest.settings, manifest.codec, manifest.layers])
+
+
+def _open(url: Location, follow: bool) -> FeatureCache:
+    if follow and not _is_calibrated(url):
+        say(f"Waiting for `dflash extract` to plan and calibrate {url}.")
+        while not _is_calibrated(url):
+            time.sleep(POLL_SECONDS)
+    cache = FeatureCache.open(url)
+    if not follow and (unfinished := cache.unfinished()):
+        shards_left = len(set(unfinished) - set(COMMON_FILES))
+        raise UserError(
+            f"The cache {url} is unfinished: {shards_left:,} of its {len(cache.shards):,} shards are not filled. Run "
+            "its `dflash extract` again, or add --follow to train while that runs."
+        )
+    if faults := plan_faults(cache, deep=False) | filled_faults(cache, deep=False):
+        raise damage_error(cache.url, faults)
+    return cache
+
+
+def _is_calibrated(url: Location) -> bool:
+    store = open_store(url)
+    manifest = read_manifest(store)
+    if manifest is None:
+        return False
+    ledger = FeatureCache(store, manifest).ledger
+    return all(ledger.is_done(key) for key in COMMON_FILES)
+
+
+def _difference(one: FeatureCache, other: FeatureCache) -> str | None:
+    if one.manifest.fingerprints["target"] != other.manifest.fingerprints["target"]:
+        return "target"
+    if one.manifest.layers != other.manifest.layers:
+        return "taps"
+    for codec in (one.manifest.codec_of(), other.manifest.codec_of()):
+        if codec.drops_directions and _kept_directions(one) != _kept_directions(other):
+            return f"{codec.name} basis"
+    return None
+
+
+def _kept_directions(cache: FeatureCache) -> str | None:
+    """None for all of them."""
+    return cache.calibration_checksum() if cache.manifest.codec_of().drops_directions else None

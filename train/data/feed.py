@@ -1,0 +1,91 @@
+"""Packs in order, read ahead on threads. With --follow, a pack waits until extraction has filled its shards."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import NamedTuple, Self
+
+import torch
+
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import Interrupted
+from dflash_pipeline.common.workers.heartbeats import Watchdog
+from dflash_pipeline.common.workers.signals import StopRequest
+
+from .order import PackPlan
+from .pack import Pack, PackReader
+
+READERS = 3
+READ_AHEAD = 4
+POLL_SECONDS = 0.5
+NOTICE_SECONDS = 300
+
+
+class _Request(NamedTuple):
+    pack: Future[Pack]
+    starved: threading.Event  # set while its shards are not filled
+
+
+class PackFeed:
+    """An iterator, to be used as a context. It gives a blank pack for a plan of None."""
+
+    def __init__(
+        self, reader: PackReader, plans: Iterable[PackPlan | None], follow: bool, watchdog: Watchdog, stop: StopRequest
+    ) -> None:
+        self.reader = reader
+        self.plans = iter(plans)
+        self.follow = follow
+        self.watchdog = watchdog
+        self.stop = stop
+        self._requests: deque[_Request] = deque()
+        self._threads = ThreadPoolExecutor(READERS, initializer=self._adopt_device)
+        self._closed = threading.Event()
+        self._last_notice = -math.inf
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Pack:
+        for plan in islice(self.plans, READ_AHEAD + 1 - len(self._requests)):
+            starved = threading.Event()
+            self._requests.append(_Request(self._threads.submit(self._fetch, plan, starved), starved))
+        if not self._requests:
+            raise StopIteration
+        request = self._requests.popleft()
+        while not wait([request.pack], POLL_SECONDS).done:
+            if request.starved.is_set():
+                self._bear_with_extraction()
+        return request.pack.result()
+
+    def _fetch(self, plan: PackPlan | None, starved: threading.Event) -> Pack:
+        if plan is None:
+            return self.reader.blank()
+        while self.follow and not self.reader.is_filled(plan):
+            starved.set()
+            if self._closed.wait(POLL_SECONDS):
+                raise Interrupted("The pack is no longer wanted.")
+        starved.clear()
+        return self.reader.read(plan)
+
+    def _bear_with_extraction(self) -> None:
+        """This wait is no stall, however long it takes, but a signal ends it."""
+        self.stop.raise_if_requested()
+        self.watchdog.doing("waiting for extraction")
+        if time.monotonic() - self._last_notice > NOTICE_SECONDS:
+            say("Waiting for `dflash extract` to fill more shards.")
+            self._last_notice = time.monotonic()
+
+    def _adopt_device(self) -> None:
+        if self.reader.device.type == "cuda":  # or pinning would open a context on GPU 0, which extraction may be using
+            torch.cuda.set_device(self.reader.device)

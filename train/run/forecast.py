@@ -1,0 +1,42 @@
+"""`dflash train --dry-run`: a few real steps, to say what the whole run will take."""
+
+import statistics
+from dataclasses import dataclass
+
+from dflash_pipeline.common.workers.devices import peak_memory
+from dflash_pipeline.common.workers.ranks import Worker
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.model.architectures import empty_drafter
+
+from .checkpoints import FC
+from .spec import RunSpec
+from .worker import warm_trainer
+
+STEPS = 3  # the first is not counted
+FURTHER_CHECKPOINTS = 3  # besides the recent ones: the best, the one before the decay, and the one being written
+BF16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Forecast:
+    seconds_per_step: float
+    hours: float
+    peak_memory_bytes: int  # of the fullest device
+    checkpoint_bytes: int  # of one checkpoint
+    checkpoints_kept: int  # at most, at once
+
+
+def forecast(worker: Worker, spec: RunSpec) -> Forecast:
+    team = Team(worker, spec.stall_timeout)
+    with warm_trainer(team, spec) as trainer, trainer.training_packs(range(STEPS)) as packs:
+        results = [trainer.step(packs, spec.schedule.rate(0)) for _ in range(STEPS)]
+        memory = max(team.gather(peak_memory(team.device)))
+    seconds = statistics.mean(result.seconds for result in results[1:])
+    hours = seconds * spec.schedule.steps / 3600
+    return Forecast(seconds, hours, memory, _checkpoint_bytes(spec), spec.keep + FURTHER_CHECKPOINTS)
+
+
+def _checkpoint_bytes(spec: RunSpec) -> int:
+    counts = {name: weight.numel() for name, weight in empty_drafter(spec.drafter).named_parameters()}
+    served_fc = BF16_BYTES * counts[FC]
+    return served_fc + sum(count * spec.optimizer.bytes_per_weight(name) for name, count in counts.items())

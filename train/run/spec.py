@@ -1,0 +1,68 @@
+"""A run with nothing left open. train/resolve.py makes one from the settings, and each worker gets a copy."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dflash_pipeline.train.compute.optimizer import OptimizerRecipe
+from dflash_pipeline.train.compute.recipe import LossRecipe
+from dflash_pipeline.train.compute.schedule import Schedule
+from dflash_pipeline.train.data.order import Packing
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.saved import SavedDrafter
+
+from .state import TargetId
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    caches: tuple[str, ...]
+    follow: bool
+    pack_tokens: int
+    anchors: int  # in a pack
+    batch_packs: int  # in a step
+    training: Packing
+    held_out: Packing
+
+    def positions(self, step: int) -> range:
+        """Those of the training packs that follow `step` steps."""
+        return range(step * self.batch_packs, (step + 1) * self.batch_packs)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    precision: str
+    sparse_head: bool
+    feature_scaling: bool
+    fsdp: bool
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the run's files say about it. Nothing is computed from this."""
+
+    target: TargetId
+    options: dict[str, Any]  # every setting that has a value
+    recipe: dict[str, Any]  # those that define the result
+    identity: dict[str, Any]  # the recipe and the content of the inputs, which must be the same to resume
+    wandb_project: str | None
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    out: Path
+    drafter: DrafterConfig
+    init: SavedDrafter | None
+    seed: int
+    data: TrainingData
+    loss: LossRecipe
+    optimizer: OptimizerRecipe
+    schedule: Schedule
+    arithmetic: Arithmetic
+    save_every: int
+    keep: int
+    stall_timeout: float
+    description: Description
+
+    def saves_at(self, step: int) -> bool:
+        return step % self.save_every == 0 or step in (self.schedule.decay_from, self.schedule.steps)

@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	mkdir -p build/types && ln -sfn ../.. build/types/dflash_pipeline
 	$(BIN)/mypy -p dflash_pipeline
+	PYTHONPATH=build/types $(BIN)/lint-imports --no-cache
 
 # For a refactor: the working tree must give the very results that the commit REV does.
 same-results: $(VENV)/.dev

@@ -17,7 +17,8 @@ from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
 from dflash_pipeline.train.settings import EvalSettings, TrainSettings
 
 from . import DEMO_FOLDER, show
-from .options import common_options, options_of, without_overruled
+from .config_file import without_overruled
+from .options import common_options, options_of
 
 T = TypeVar("T")
 INTERRUPTED = 130
@@ -49,9 +50,11 @@ def main() -> None:
 def answer(call: Callable[[], T], describe: Callable[[T], None], as_json: bool) -> T:
     with redirect_stdout(sys.stderr):  # whatever a library prints, stdout holds only the result
         result: Any = call()
-    if is_leader() and as_json:
+    if not is_leader():
+        return result
+    if as_json:
         click.echo(json.dumps(asdict(result)))
-    elif is_leader():
+    else:
         describe(result)
     return result
 
@@ -83,7 +86,7 @@ def regenerate(as_json: bool, **values: Any) -> None:
 @common_options
 def extract(as_json: bool, **values: Any) -> None:
     """Run the target over chat data and cache its hidden states."""
-    settings = ExtractSettings(**without_overruled(values))
+    settings = ExtractSettings(**without_overruled(values, "codec", "max_size"))
     from dflash_pipeline.extract.command import extract
 
     answer(lambda: extract(settings), show.cache, as_json)
@@ -99,8 +102,9 @@ def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
     from dflash_pipeline.common.cache.damage import damage_error
     from dflash_pipeline.common.cache.summary import inspect
 
-    if damaged := answer(lambda: inspect(url, verify=verify, sample=sample), show.cache, as_json).damaged:
-        raise damage_error(url, damaged)
+    summary = answer(lambda: inspect(url, verify=verify, sample=sample), show.cache, as_json)
+    if summary.damaged:
+        raise damage_error(url, summary.damaged)
 
 
 @main.command()
@@ -108,7 +112,7 @@ def inspect(url: str, verify: bool, sample: int | None, as_json: bool) -> None:
 @common_options
 def train(as_json: bool, **values: Any) -> None:
     """Train a drafter from caches, without the target."""
-    settings = TrainSettings(**without_overruled(values))
+    settings = TrainSettings(**without_overruled(values, "epochs", "steps"))
     from dflash_pipeline.train.command import train
 
     answer(lambda: train(settings), show.trained, as_json)
@@ -131,7 +135,7 @@ def export(run: str, out: str, pick: Any, as_json: bool) -> None:
 @common_options
 def evaluate(as_json: bool, **values: Any) -> None:
     """Measure drafters in real speculative decoding."""
-    settings = EvalSettings(**without_overruled(values))
+    settings = EvalSettings(**without_overruled(values, "data", "cache"))
     from dflash_pipeline.train.evaluate.command import evaluate
 
     answer(lambda: evaluate(settings), show.evaluation, as_json)
@@ -144,5 +148,6 @@ def doctor(devices: str | None, as_json: bool) -> None:
     """Check the versions, the fast kernels and the attention on each device."""
     from .doctor import doctor
 
-    if not answer(lambda: doctor(devices=devices), show.diagnosis, as_json).ok:
+    diagnosis = answer(lambda: doctor(devices=devices), show.diagnosis, as_json)
+    if not diagnosis.ok:
         raise UserError("The attention probe failed on some device, so training would too.")

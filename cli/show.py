@@ -2,67 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from dflash_pipeline.common.console import human_size
 
 if TYPE_CHECKING:
-    from dflash_pipeline.common.cache.summary import CacheSummary
+    from dflash_pipeline.common.cache.summary import CacheSummary, SampleText
     from dflash_pipeline.extract.regenerate.command import Regenerated
     from dflash_pipeline.train.command import Trained
     from dflash_pipeline.train.evaluate.command import Evaluation
+    from dflash_pipeline.train.evaluate.results import DrafterResult
     from dflash_pipeline.train.run.export import Exported
 
     from .doctor import Diagnosis
 
+Line = Sequence[str]  # of a table: a title, and one cell or more
+UNLIMITED_WIDTH = 100_000  # off a terminal nothing is wrapped, so that grep finds whole lines
 SHOWN_DIVERGENCES = 5
+VERDICTS = {True: "yes", False: "no", None: "n/a (sampled)"}
+RARE_COUNTS = {  # shown only if they are not zero
+    "cut_off": ("Cut off", "answers were unfinished in the data, and have no end token"),
+    "unrendered_reasoning": ("Reasoning", "answers lost theirs, because the template does not render it"),
+    "unrendered_calls": ("Tool calls", "answers are unsupervised, because the template does not render calls"),
+}
 
 
-def table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip_longest(*rows, fillvalue="")]
-    for row in rows:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+def table(lines: Iterable[Line]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    for line in lines:
+        grid.add_row(*(Text(cell, overflow="fold") for cell in line))  # as Text, so that nothing is taken for markup
+    console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
+    with console.capture() as drawn:
+        console.print(grid)
+    for text in drawn.get().splitlines():
+        click.echo(text.rstrip())
 
 
 def cache(summary: CacheSummary) -> None:
+    table(_cache_lines(summary))
+    for sample in summary.shown:
+        _sample(sample)
+
+
+def _cache_lines(summary: CacheSummary) -> Iterator[Line]:
     from dflash_pipeline.common.cache.summary import describe_agreement
 
-    counts, dry = summary.counts, summary.bytes_by_codec is not None
-    state = "complete" if summary.complete else "damaged" if summary.damaged else "unfinished"
-    listed = f", listed in {summary.url}/meta/rejected.jsonl" if summary.rejected and not dry else ""
-    rows = [
-        ("Cache", f"{summary.url} ({'dry run' if dry else state})"),
-        ("Target", f"{summary.target}, layers {','.join(map(str, summary.layers))}"),
-        ("Size", f"{human_size(summary.bytes)} as {summary.codec}"),
-        ("Shards", f"{summary.shards:,}" if dry else f"{summary.shards_done:,} of {summary.shards:,} filled"),
-        ("Samples", f"{summary.samples:,} from {counts['rows']:,} rows; {summary.validation_samples:,} held out"),
-        ("Tokens", f"{summary.tokens:,}, of which {counts['answer_tokens']:,} are supervised"),
-        ("Rejected", f"{summary.rejected:,} rows{listed}"),
-        ("Split", f"{counts['split']:,} conversations, adding {counts['split_tokens']:,} tokens to --turns last"),
-        ("Truncated", f"{counts['truncated']:,} samples cut and {counts['dropped']:,} dropped by --max-length, "
-                      f"which loses {counts['answer_tokens_lost']:,} answer tokens"),
-    ]  # fmt: skip
-    notes = {
-        "cut_off": ("Cut off", "answers were unfinished in the data, and have no end token"),
-        "unrendered_reasoning": ("Reasoning", "answers lost theirs, because the template does not render it"),
-        "unrendered_calls": ("Tool calls", "answers are unsupervised, because the template does not render calls"),
-    }
-    rows += [(title, f"{counts[key]:,} {text}") for key, (title, text) in notes.items() if counts[key]]
+    counts = summary.counts
+    is_forecast = summary.bytes_by_codec is not None
+    yield "Cache", f"{summary.url} ({_cache_state(summary)})"
+    yield "Target", f"{summary.target}, layers {','.join(map(str, summary.layers))}"
+    yield "Size", f"{human_size(summary.bytes)} as {summary.codec}"
+    yield "Shards", f"{summary.shards:,}" if is_forecast else f"{summary.shards_done:,} of {summary.shards:,} filled"
+    yield "Samples", f"{summary.samples:,} from {counts['rows']:,} rows; {summary.validation_samples:,} held out"
+    yield "Tokens", f"{summary.tokens:,}, of which {counts['answer_tokens']:,} are supervised"
+    listing = f", listed in {summary.url}/meta/rejected.jsonl" if summary.rejected and not is_forecast else ""
+    yield "Rejected", f"{summary.rejected:,} rows{listing}"
+    yield "Split", f"{counts['split']:,} conversations, adding {counts['split_tokens']:,} tokens to --turns last"
+    shortened = f"{counts['truncated']:,} samples cut and {counts['dropped']:,} dropped by --max-length"
+    yield "Truncated", f"{shortened}, which loses {counts['answer_tokens_lost']:,} answer tokens"
+    for key, (title, text) in RARE_COUNTS.items():
+        if counts[key]:
+            yield title, f"{counts[key]:,} {text}"
     if summary.length_percentiles and summary.bytes_by_codec:
-        rows.append(("Lengths", ", ".join(f"{p} {n:,}" for p, n in summary.length_percentiles.items())))
-        rows.append(("By codec", ", ".join(f"{codec} {human_size(n)}" for codec, n in summary.bytes_by_codec.items())))
-        rows.append(("Free space", "unknown" if summary.free_bytes is None else human_size(summary.free_bytes)))
+        yield "Lengths", ", ".join(f"{name} {length:,}" for name, length in summary.length_percentiles.items())
+        yield "By codec", ", ".join(f"{codec} {human_size(size)}" for codec, size in summary.bytes_by_codec.items())
+        yield "Free space", "unknown" if summary.free_bytes is None else human_size(summary.free_bytes)
     if summary.agreement is not None:
-        rows.append(("Agreement", describe_agreement(summary.agreement)))
-    table(rows)
-    for sample in summary.shown:
-        click.echo(f"\n{sample.source}:{sample.line} (supervised tokens are in ⟦ ⟧)")
-        spans = (click.style(f"⟦{text}⟧", fg="green", bold=True) if on else text for text, on in sample.spans)
-        click.echo("".join(spans))
+        yield "Agreement", describe_agreement(summary.agreement)
+
+
+def _cache_state(summary: CacheSummary) -> str:
+    if summary.bytes_by_codec is not None:
+        return "dry run"
+    if summary.damaged:
+        return "damaged"
+    return "complete" if summary.complete else "unfinished"
+
+
+def _sample(sample: SampleText) -> None:
+    click.echo(f"\n{sample.source}:{sample.line} (supervised tokens are in ⟦ ⟧)")
+    for text, supervised in sample.spans:
+        if supervised:
+            text = click.style(f"⟦{text}⟧", fg="green", bold=True)
+        click.echo(text, nl=False)
+    click.echo()
 
 
 def regenerated(result: Regenerated) -> None:
@@ -75,53 +106,68 @@ def trained(result: Trained) -> None:
     if result.exported:
         exported(result.exported)
     if forecast := result.forecast:
-        size, kept = forecast.checkpoint_bytes, forecast.checkpoints_kept
-        table([
+        size = forecast.checkpoint_bytes
+        kept = forecast.checkpoints_kept
+        lines = [
             ("Time", f"{forecast.hours:,.2f} hours: {result.steps:,} steps of {forecast.seconds_per_step:.2f} s"),
             ("Peak memory", f"{human_size(forecast.peak_memory_bytes)} a device"),
             ("Checkpoints", f"{human_size(size)} each, and up to {kept} at once: {human_size(size * kept)}"),
-        ])  # fmt: skip
+        ]
+        table(lines)
 
 
 def exported(result: Exported) -> None:
+    final = result.acceptance_length
+    initial = result.initial_acceptance_length
     click.echo(f"The drafter of step {result.step:,} is in {result.drafter}.")
-    if result.acceptance_length is not None:
-        click.echo(f"Its validation acceptance length is {result.acceptance_length:.3f}.")
-    if result.initial_acceptance_length is not None and result.acceptance_length is not None:
-        verdict = "helped" if result.acceptance_length > result.initial_acceptance_length else "did not help"
-        unchanged = " The drafter is exported unchanged; --pick last gives the last step's." * (result.step == 0)
-        click.echo(f"Fine-tuning {verdict}: step 0 had {result.initial_acceptance_length:.3f}.{unchanged}")
+    if final is not None:
+        click.echo(f"Its validation acceptance length is {final:.3f}.")
+    if final is not None and initial is not None:
+        verdict = f"Fine-tuning {'helped' if final > initial else 'did not help'}: step 0 had {initial:.3f}."
+        if result.step == 0:
+            verdict += " The drafter is exported unchanged; --pick last gives the last step's."
+        click.echo(verdict)
     for engine, command in result.commands.items():
         click.echo(f"\n# {engine}\n{command}")
 
 
 def evaluation(result: Evaluation) -> None:
-    drafters, verdicts = result.drafters, {True: "yes", False: "no", None: "n/a (sampled)"}
-    slots = zip_longest(*([f"{share:.1%}" for share in drafter.by_slot] for drafter in drafters), fillvalue="")
+    table(_evaluation_lines(result.prompts, result.drafters))
+    for drafter in result.drafters:
+        if drafter.divergences:
+            _divergences(drafter)
+
+
+def _evaluation_lines(prompts: int, drafters: list[DrafterResult]) -> Iterator[Line]:
+    """A column for each drafter."""
+    yield f"{prompts:,} prompts", *(drafter.drafter for drafter in drafters)
+    for slot, shares in enumerate(zip_longest(*(drafter.by_slot for drafter in drafters)), 1):
+        yield f"Accepted up to slot {slot}", *(_cell(share, ".1%") for share in shares)
     sources = dict.fromkeys(source for drafter in drafters for source in drafter.by_source)
-    bands = sorted({band for drafter in drafters for band in drafter.by_context_length}, key=lambda b: (len(b), b))
+    if len(sources) > 1:
+        for source in sources:
+            yield source, *(_cell(drafter.by_source.get(source)) for drafter in drafters)
+    contexts = {context for drafter in drafters for context in drafter.by_context_length}
+    for context in sorted(contexts, key=lambda name: int(name.removeprefix("under "))):
+        yield f"Context {context}", *(_cell(drafter.by_context_length.get(context)) for drafter in drafters)
+    yield "Best draft length here", *(str(drafter.best_draft_tokens) for drafter in drafters)
+    yield "Identical output", *(VERDICTS[drafter.lossless] for drafter in drafters)
+    yield "Speed-up", *(f"{drafter.speedup:.2f}x" for drafter in drafters)
+    yield "Acceptance length", *(_cell(drafter.acceptance_length) for drafter in drafters)
 
-    def cell(value: float | None) -> str:
-        return "" if value is None else f"{value:.3f}"
 
-    table([
-        (f"{result.prompts:,} prompts", *(drafter.drafter for drafter in drafters)),
-        *((f"Accepted up to slot {slot}", *shares) for slot, shares in enumerate(slots, 1)),
-        *((source, *(cell(d.by_source.get(source)) for d in drafters)) for source in sources if len(sources) > 1),
-        *((f"Context {band}", *(cell(d.by_context_length.get(band)) for d in drafters)) for band in bands),
-        ("Best draft length here", *(str(drafter.best_draft_tokens) for drafter in drafters)),
-        ("Identical output", *(verdicts[drafter.lossless] for drafter in drafters)),
-        ("Speed-up", *(f"{drafter.speedup:.2f}x" for drafter in drafters)),
-        ("Acceptance length", *(cell(drafter.acceptance_length) for drafter in drafters)),
-    ])  # fmt: skip
-    for drafter in (drafter for drafter in drafters if drafter.divergences):
-        click.echo(f"\n{drafter.drafter}: {len(drafter.divergences)} answers differ from plain decoding. Rounding in")
-        click.echo("bf16 explains logit margins up to about 0.25. The widest:")
-        for found in sorted(drafter.divergences, key=lambda found: -found.margin)[:SHOWN_DIVERGENCES]:
-            click.echo(f"  {found.source}:{found.line}, token {found.position}: margin {found.margin:.3f}")
+def _cell(value: float | None, form: str = ".3f") -> str:
+    return "" if value is None else format(value, form)
+
+
+def _divergences(drafter: DrafterResult) -> None:
+    click.echo(f"\n{drafter.drafter}: {len(drafter.divergences)} answers differ from plain decoding. Rounding in")
+    click.echo("bf16 explains logit margins up to about 0.25. The widest:")
+    for found in sorted(drafter.divergences, key=lambda found: -found.margin)[:SHOWN_DIVERGENCES]:
+        click.echo(f"  {found.source}:{found.line}, token {found.position}: margin {found.margin:.3f}")
 
 
 def diagnosis(result: Diagnosis) -> None:
     for section in (result.versions, result.kernels, result.devices):
-        table(list(section.items()))
+        table(section.items())
         click.echo()

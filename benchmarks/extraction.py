@@ -23,13 +23,17 @@ from shapes import (
 )
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache, extract
-from dflash_pipeline.common.cache.entries import split_words
-from dflash_pipeline.common.cache.manifest import LENGTH, record_key
+from dflash_pipeline.common.cache.keys import record_key
 from dflash_pipeline.common.workers.devices import compute_dtype
-from dflash_pipeline.extract.fill.joined import ATTENTION, PackedTarget
-from dflash_pipeline.extract.fill.worker import Filler
+from dflash_pipeline.extract.fill.batches import Batcher
+from dflash_pipeline.extract.fill.filler import Filler
+from dflash_pipeline.extract.fill.joined import ATTENTION, JoinedTarget
+from dflash_pipeline.extract.fill.source import FeatureSource
 
-PLAIN_BATCH, PLAIN_BATCHES, SUSTAINED_SECONDS = 4, 3, 3
+PLAIN_BATCH = 4
+PLAIN_BATCHES = 3
+SUSTAINED_SECONDS = 3
+PROFILED_SAMPLES = range(10)
 
 
 def sustained_rate(device: torch.device) -> float:
@@ -37,7 +41,8 @@ def sustained_rate(device: torch.device) -> float:
     size = 8192 if device.type == "cuda" else 512
     a, b = torch.randn(2, size, size, device=device, dtype=compute_dtype(device))
     for seconds in (1, SUSTAINED_SECONDS):
-        began, count = clock(), 0
+        began = clock()
+        count = 0
         while clock() - began < seconds:
             count += len([a @ b for _ in range(20)])
     return 2 * size**3 * count / (clock() - began)
@@ -45,7 +50,8 @@ def sustained_rate(device: torch.device) -> float:
 
 def needed_flops(model, lengths: np.ndarray, supervised: int) -> float:
     """The layers' matrices and causal attention for real tokens, and the head for supervised ones."""
-    config, layers = model.config, model.base_model.layers
+    config = model.config
+    layers = model.base_model.layers
     matrices = sum(weight.numel() for weight in layers.parameters() if weight.dim() == 2)
     attention = sum(hasattr(layer, "self_attn") for layer in layers) * config.num_attention_heads * config.head_dim
     squares = float(np.square(lengths).sum())
@@ -74,7 +80,8 @@ def plain_rate(model, lengths: np.ndarray, layers: list[int]) -> float:
 @click.option("--layers", type=int, help="Fewer than the real model's, to try things out.")
 @click.option("--profile", is_flag=True)
 def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bool) -> None:
-    config, device = target_config(shape, layers), default_device()
+    config = target_config(shape, layers)
+    device = default_device()
     shutil.rmtree(folder / "cache", ignore_errors=True)
     save_weightless_target(config, folder / "target")
     write_random_samples(folder / "data.jsonl", ragged_lengths(samples), config.vocab_size)
@@ -83,7 +90,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
         model = transformers.AutoModelForCausalLM.from_config(config, **options).eval().requires_grad_(False)
     with (
         mock.patch("dflash_pipeline.extract.fill.joined.load_model", return_value=model),
-        mock.patch("dflash_pipeline.extract.plan.planner.target_fingerprint", return_value="random"),
+        mock.patch("dflash_pipeline.extract.plan.request.target_fingerprint", return_value="random"),
     ):
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
         extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))
@@ -93,16 +100,20 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
     # From the first shard's record to the last full one's: the steady state, without compiling and calibrating.
     first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -2))
     timed = range(cache.shards[1].samples.start, cache.shards[-2].samples.stop)
-    lengths, supervised = cache.index[timed, LENGTH], int(split_words(cache.planned_words(timed))[1].sum())
-    rate, flops, card = lengths.sum() / (last - first), needed_flops(model, lengths, supervised), sustained_rate(device)
-    speed = {"tokens_per_second": rate, "gb_per_second": rate * cache.shards[0].row_bytes / 1e9}
-    report(shape=shape, seconds=last - first, **speed, card_tflops=card / 1e12, share=flops / (last - first) / card)
+    seconds = last - first
+    lengths = cache.index.lengths_of(timed)
+    rate = lengths.sum() / seconds
+    flops = needed_flops(model, lengths, supervised=int(cache.planned_tokens(timed).mask.sum()))
+    card = sustained_rate(device)
+    speed = {"tokens_per_second": rate, "gb_per_second": rate * cache.shards[0].entry_bytes / 1e9}
+    report(shape=shape, seconds=seconds, **speed, card_tflops=card / 1e12, share=flops / seconds / card)
     if profile:
-        target = PackedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
+        target = JoinedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
         target.compiled = True
-        filler, codec = Filler(cache, target, 0), cache.codec(device)
-        print("tokens:", cache.index[:10, LENGTH].sum())
-        print_profile(lambda: filler._rows(range(10), codec), calls=2)
+        filler = Filler(cache, FeatureSource(target), Batcher(cache.index, 0))
+        encoding = cache.encoding(device)
+        print("tokens:", cache.index.lengths_of(PROFILED_SAMPLES).sum())
+        print_profile(lambda: filler.compute(PROFILED_SAMPLES, encoding), calls=2)
     for module in model.modules():  # back to transformers' own code
         module.__dict__.pop("forward", None)
     model.set_attn_implementation("sdpa")

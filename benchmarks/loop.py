@@ -14,10 +14,11 @@ from shapes import clock, default_device, ragged_lengths, report
 from dflash_pipeline.api import TrainSettings
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.ranks import Worker
-from dflash_pipeline.train.data.order import WINDOW, best_fit
+from dflash_pipeline.train.data.order import POOL_SAMPLES, best_fit
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.resolve import resolve
-from dflash_pipeline.train.run.loop import Loop
+from dflash_pipeline.train.run.metrics import StepMetrics
+from dflash_pipeline.train.run.state import State
 from dflash_pipeline.train.run.trainer import Trainer
 
 
@@ -26,23 +27,27 @@ from dflash_pipeline.train.run.trainer import Trainer
 @click.option("--precision", default="bf16")
 @click.option("--steps", default=3, help="The first is not counted. With 0, only the warm-up is timed.")
 def main(cache: Path, precision: str, steps: int) -> None:
-    job, device = resolve(TrainSettings(cache=[cache], out="unused", steps=1000, precision=precision)), default_device()
-    compiler, started = Compiler.for_device(device, precision), clock()
-    trainer = Trainer(job, Team(Worker(0, 1, [str(device)]), stall_timeout=600), compiler)
-    began = clock()
+    spec = resolve(TrainSettings(cache=[cache], out="unused", steps=1000, precision=precision))
+    device = default_device()
+    compiler = Compiler.for_device(device, precision)
+    started = clock()
+    trainer = Trainer(spec, Team(Worker(0, 1, [str(device)]), stall_timeout=600), compiler)
+    loaded = clock()
     with compiler.warmed(trainer.warm_up):
-        report(precision=precision, load_seconds=began - started, warm_up_seconds=clock() - began)
+        report(precision=precision, load_seconds=loaded - started, warm_up_seconds=clock() - loaded)
         if not steps:
             return
         evict(cache.glob("features/c/*/0"))
-        loop = Loop(trainer, None)
-        with loop.packs(steps) as next_pack:
-            rows = [loop.advance(next_pack) for _ in range(steps)][1:]
+        with trainer.training_packs(range(steps)) as packs:
+            results = [trainer.step(packs, spec.schedule.rate(step)) for step in range(steps)]
+    state = State(steps, {}, spec.description.target, {})
+    metrics = [StepMetrics.of(result, state, spec.data, device) for result in results[1:]]
     names = ("seconds", "tokens_per_second", "data_wait", "padding", "dead_slots", "gpu_memory")
-    means = {name: statistics.mean(row[name] for row in rows) for name in names}
-    filled = np.bincount(best_fit(lengths := ragged_lengths(WINDOW), job.settings.pack_tokens), lengths)
-    whole_window = 1 - filled.mean() / job.settings.pack_tokens  # a small cache has fewer samples to choose from
-    report(ms_per_pack=1000 * means["seconds"] / job.settings.batch_packs, **means, whole_window_padding=whole_window)
+    means = {name: statistics.mean(getattr(step, name) for step in metrics) for name in names}
+    lengths = ragged_lengths(POOL_SAMPLES)  # a small cache has fewer samples to choose from, and so more padding
+    filled = np.bincount(best_fit(lengths, spec.data.pack_tokens), lengths)
+    padding = 1 - filled.mean() / spec.data.pack_tokens
+    report(ms_per_pack=1000 * means["seconds"] / spec.data.batch_packs, **means, whole_pool_padding=padding)
 
 
 if __name__ == "__main__":

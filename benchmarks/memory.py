@@ -36,7 +36,8 @@ def resident_megabytes(cache: Path, run: Path, steps: int) -> np.ndarray:
 @click.argument("folder", type=Path)
 @click.option("--steps", default=5000)
 def main(folder: Path, steps: int) -> None:
-    config, target = target_config("tiny", layers=3), folder / "target"
+    config = target_config("tiny", layers=3)
+    target = folder / "target"
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(target)
     save_weightless_target(config, target)
     for samples in (1000, 50_000):

@@ -19,20 +19,20 @@ from shapes import report, target_config
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache
 from dflash_pipeline.cli.demo import DATA, TARGET
+from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.common.workers.processes import cores
 from dflash_pipeline.common.workers.ranks import Worker
-from dflash_pipeline.extract.fill.worker import fill
-from dflash_pipeline.extract.plan.planner import Job
-from dflash_pipeline.train.data.order import WINDOW
+from dflash_pipeline.extract.fill.worker import FillOptions, fill
+from dflash_pipeline.extract.prepare import exclusive, prepare
+from dflash_pipeline.extract.resolve import resolve
+from dflash_pipeline.train.data.order import POOL_SAMPLES
 
 BARE_CHARACTERS = 20_000_000
 
 
 def write_conversations(path: Path, count: int, words: int) -> None:
-    rng, vocabulary = (
-        random.Random(0),
-        [w for line in DATA.open() for w in json.loads(line)["messages"][2]["content"].split()],
-    )
+    rng = random.Random(0)
+    vocabulary = [word for line in DATA.open() for word in json.loads(line)["messages"][2]["content"].split()]
     with path.open("w") as file:
         for _ in range(count):
             texts = (" ".join(rng.choices(vocabulary, k=size)) for size in (words // 4, words - words // 4))
@@ -46,7 +46,8 @@ def bare_rate(target: Path, data: Path, count: int) -> float:
     with data.open() as file:
         rows = islice(file, BARE_CHARACTERS * count // data.stat().st_size)
         texts = [tokenizer.apply_chat_template(json.loads(line)["messages"], tokenize=False) for line in rows]
-    backend, began = tokenizer.backend_tokenizer, time.perf_counter()
+    backend = tokenizer.backend_tokenizer
+    began = time.perf_counter()
     for text in texts:
         backend.encode(text, add_special_tokens=False)
     return len(texts) / (time.perf_counter() - began)
@@ -62,17 +63,21 @@ def bare_rate_of_all_cores(*arguments) -> float:
 @click.option("--conversations", default=1_100_000)
 @click.option("--words", default=30, help="In each conversation.")
 def main(folder: Path, conversations: int, words: int) -> None:
-    target, data, cache = folder / "target", folder / "data.jsonl", folder / "cache"
+    target = folder / "target"
+    data = folder / "data.jsonl"
+    cache = folder / "cache"
     for old in (cache, folder / "run"):
         shutil.rmtree(old, ignore_errors=True)
-    tokenizer, config = transformers.AutoTokenizer.from_pretrained(TARGET), target_config("tiny", layers=2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
+    config = target_config("tiny", layers=2)
     config.vocab_size = len(tokenizer)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(target)
     tokenizer.save_pretrained(target)
     write_conversations(data, conversations, words)
     settings = ExtractSettings(target=target, data=[data], cache=cache, top_k=1, val_tokens=4096)
     bare = bare_rate_of_all_cores(target, data, conversations)
-    peak, planned = 0, threading.Event()
+    peak = 0
+    planned = threading.Event()
 
     def watch_memory() -> None:
         nonlocal peak
@@ -82,21 +87,22 @@ def main(folder: Path, conversations: int, words: int) -> None:
                 peak = max(peak, sum(process.memory_full_info().pss for process in family))
 
     threading.Thread(target=watch_memory, daemon=True).start()
-    began, job = time.perf_counter(), Job(settings)
-    with job.exclusive():
-        job.prepare()
-    seconds, opened = time.perf_counter() - began, FeatureCache.open(cache)
+    store = open_store(cache)
+    began = time.perf_counter()
+    with exclusive(store):
+        prepare(store, resolve(settings), verify=False)
+    seconds = time.perf_counter() - began
+    opened = FeatureCache.open(cache)
     planned.set()
     bare = (bare + bare_rate_of_all_cores(target, data, conversations)) / 2  # before and after, as machines drift
     share = conversations / seconds / bare
-    tokens = int(opened.index[:, 0].mean())
+    tokens = int(opened.index.lengths.mean())
     report(conversations=conversations, tokens_each=tokens, seconds=seconds, share_of_bare=share, peak_gb=peak / 1e9)
-    if words > 100:  # filling the first window of long samples on a CPU would take hours
+    if words > 100:  # filling the first pool of long samples on a CPU would take hours
         return
-    first_window = opened.manifest.validation_samples + WINDOW
-    fill(
-        Worker(0, 1, ["cpu"]), settings, [n for n, shard in enumerate(opened.shards) if shard.samples[0] < first_window]
-    )
+    first_pool = opened.training_samples[:POOL_SAMPLES]
+    pending = [place for place, shard in enumerate(opened.shards) if shard.samples.start < first_pool.stop]
+    fill(Worker(0, 1, ["cpu"]), opened, pending, FillOptions(str(target), False, settings.batch_tokens, settings.seed))
     small = ["--steps", "1", "--batch-packs", "1", "--anchors", "8", "--draft-layers", "1", "--devices", "cpu"]
     began = time.perf_counter()
     command = [sys.executable, "-m", "dflash_pipeline", "train", "--cache", cache, "--out", folder / "run", "--follow"]

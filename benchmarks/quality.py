@@ -19,19 +19,21 @@ import torch
 from shapes import default_device, report
 
 from dflash_pipeline import api
-from dflash_pipeline.common.cache.manifest import FROZEN
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.train.compute import attention
-from dflash_pipeline.train.compute.forward import Decoding, PackStep
 from dflash_pipeline.train.compute.head import Head
-from dflash_pipeline.train.compute.loss import Loss, LossRecipe
+from dflash_pipeline.train.compute.loss import Loss
+from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.compute.recipe import LossRecipe
 from dflash_pipeline.train.data.order import Packing
 from dflash_pipeline.train.data.pack import PackReader, PackShape
 from dflash_pipeline.train.model.saved import SavedDrafter
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HELD_OUT_EVERY, ANSWER_TOKENS = 6, 256
+HELD_OUT_EVERY = 6
+ANSWER_TOKENS = 256
+REPLAY_TOKENS = 2048  # in a pack
 SMALL = {"draft_layers": 3, "block_size": 8, "pack_tokens": 8192, "anchors": 1024, "batch_packs": 1, "steps": 1200}
 
 
@@ -51,9 +53,8 @@ def data(folder: Path, prompts: tuple[Path, ...], target: str, answers: int, bat
     training = sorted((text for n, text in enumerate(texts) if n % HELD_OUT_EVERY for _ in range(answers)), key=len)
     folder.mkdir(parents=True, exist_ok=True)
     for name, chosen, options in (("train", training, {}), ("held-out", texts[::HELD_OUT_EVERY], {"temperature": 0})):
-        (questions := folder / f"{name}-prompts.jsonl").write_text(
-            "".join(json.dumps({"prompt": t}) + "\n" for t in chosen)
-        )
+        questions = folder / f"{name}-prompts.jsonl"
+        questions.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in chosen))
         options |= {"max_new_tokens": ANSWER_TOKENS, "batch_size": batch_size}
         api.regenerate(api.RegenerateSettings(target=target, data=[questions], out=folder / f"{name}.jsonl", **options))
 
@@ -93,24 +94,32 @@ def _extract(folder: Path, target: str, name: str, codec: str) -> None:
 
 
 def _train(folder: Path, name: str, options: dict) -> None:
-    cache, out = folder / f"train-{options.pop('codec', 'q8')}", folder / "runs" / name
+    cache = folder / f"train-{options.pop('codec', 'q8')}"
+    out = folder / "runs" / name
     api.train(api.TrainSettings(cache=[cache], out=out, save_every=10**6, follow=True, **options))
     report(variant=name, acceptance_length=replayed_acceptance(out / "drafter", folder / "held-out-bf16"))
 
 
 def replayed_acceptance(drafter: Path, held_out: Path) -> float:
-    cache, device, compiler = api.FeatureCache.open(held_out), default_device(), Compiler(None)
-    model = SavedDrafter.open(drafter).load(device, dtype := compute_dtype(device))
-    frozen = {name: weight.to(device, dtype) for name, weight in cache.tensors(FROZEN).items()}
-    loss = Loss(model, Head(frozen.get("head", frozen["embedding"]), compiler), LossRecipe("decay", 1, 0, 1, 0))
-    raw = Decoding(cache.manifest.layout, cache.codec(device), torch.ones((), device=device))
-    step, packs = PackStep(model, frozen["embedding"], loss, [raw], compiler), Packing([cache], 2048, 0)
-    reader, gains = PackReader([cache], PackShape(2048, 2048, model.config.block_size, fixed=False), device), []
+    cache = api.FeatureCache.open(held_out)
+    device = default_device()
+    compiler = Compiler(None)
+    model = SavedDrafter.open(drafter).load(device, compute_dtype(device))
+    frozen = cache.frozen_weights().to(device, compute_dtype(device))
+    loss = Loss(model, Head(frozen.head, compiler), LossRecipe("decay", 1, 0, 1, 0))  # only its count is used
+    raw = FeatureMap(cache.manifest.entry_format, cache.encoding(device), torch.ones((), device=device))
+    pack_pass = PackPass(model, frozen.embedding, loss, [raw], compiler)
+    packing = Packing([cache], REPLAY_TOKENS, seed=0)
+    block_at_every_token = PackShape(REPLAY_TOKENS, REPLAY_TOKENS, model.config.block_size, tile=None)
+    reader = PackReader([cache], block_at_every_token, device)
     at_once = 4096 if device.type == "cuda" else attention.SDPA_QUERIES  # a GPU waits for the host after each part
-    for pack in (reader.read(packs.plan(number)) for number in range(len(packs))):  # with a block at every position
+    gains = []
+    for number in range(len(packing)):
+        pack = reader.read(packing.plan(number))
         with torch.no_grad(), mock.patch.object(attention, "SDPA_QUERIES", at_once):
-            runs, reached = step(pack.to(device), backward=False).runs.tolist(), 0
-        for (anchor, _, following), correct in zip(pack.blocks.T.tolist(), runs):
+            accepted = pack_pass(pack.to(device), backward=False).accepted.tolist()
+        reached = 0
+        for anchor, following, correct in zip(pack.blocks.anchors.tolist(), pack.blocks.following.tolist(), accepted):
             if anchor >= reached and following:
                 gains.append(min(correct + 1, following))
                 reached = anchor + gains[-1]

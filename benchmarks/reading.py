@@ -11,13 +11,15 @@ import click
 import numpy as np
 from shapes import ragged_lengths, report
 
-from dflash_pipeline.common.cache.encoding import encoded_bytes
-from dflash_pipeline.common.cache.entries import RowLayout
-from dflash_pipeline.common.cache.shard import CHUNK_ROWS, CRC_BYTES, Shard, whole_chunks
+from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
+from dflash_pipeline.common.cache.entries import EntryFormat
+from dflash_pipeline.common.cache.shard import CHUNK_ENTRIES, CRC_BYTES, Shard, in_whole_chunks
 from dflash_pipeline.common.storage.folder import FolderStore
 
-SHARDS, SAMPLES_IN_A_SHARD, ROUNDS = 4, 26, 5
-ROW_BYTES = RowLayout(32).features_at + encoded_bytes("q8", 5, 5120)
+SHARDS = 4
+SAMPLES_IN_A_SHARD = 26
+ROUNDS = 5
+ENTRY_BYTES = EntryFormat(top_k=32).features_start + CODECS["q8"].encoded_bytes(FeatureShape(5, 5120))
 
 
 def evict(paths: Iterable[Path]) -> None:
@@ -30,24 +32,26 @@ def evict(paths: Iterable[Path]) -> None:
 @click.command(help=__doc__)
 @click.argument("folder")
 def main(folder: str) -> None:
-    store, rng, samples = FolderStore(folder), np.random.default_rng(0), []
+    store = FolderStore(folder)
+    rng = np.random.default_rng(0)
+    samples = []
     for number, lengths in enumerate(ragged_lengths(SHARDS * SAMPLES_IN_A_SHARD).reshape(SHARDS, -1)):
-        rows = whole_chunks(int(lengths.sum()))
-        shard = Shard("features", number, range(0), rows, rows, ROW_BYTES)
-        store.write(shard.key, shard.file_parts(np.frombuffer(rng.bytes(rows * ROW_BYTES), np.uint8)))
+        entries = in_whole_chunks(int(lengths.sum()))
+        shard = Shard("features", number, range(0), entries, entries, ENTRY_BYTES)
+        store.write(shard.key, shard.file_parts(np.frombuffer(rng.bytes(entries * ENTRY_BYTES), np.uint8)))
         samples += [(shard, int(start), int(length)) for start, length in zip(np.cumsum(lengths) - lengths, lengths)]
     samples = [samples[n] for n in rng.permutation(len(samples))]
-    buffer, used = np.ones((4096, ROW_BYTES), np.uint8), sum(length for _, _, length in samples) * ROW_BYTES
+    buffer = np.ones((4096, ENTRY_BYTES), np.uint8)
+    used = sum(length for _, _, length in samples) * ENTRY_BYTES
 
     def ours() -> None:
         for shard, start, length in samples:
-            if fault := shard.read(store, start, buffer[:length]):
-                raise RuntimeError(fault)
+            shard.read(store, start, buffer[:length])
 
     def bare() -> None:
         for shard, start, length in samples:
             with (store.root / shard.key).open("rb") as file:
-                os.preadv(file.fileno(), [buffer[:length]], start * ROW_BYTES + start // CHUNK_ROWS * CRC_BYTES)
+                os.preadv(file.fileno(), [buffer[:length]], start * ENTRY_BYTES + start // CHUNK_ENTRIES * CRC_BYTES)
 
     for cold in (True, False):
         rates: dict = {ours: [], bare: []}

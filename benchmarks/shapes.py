@@ -9,7 +9,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-MEDIAN_LENGTH, SIGMA, MAX_LENGTH, PROMPT_SHARE = 1200, 0.8, 4096, 0.15
+MEDIAN_LENGTH = 1200
+SIGMA = 0.8  # of the lengths' logarithm
+MAX_LENGTH = 4096
+PROMPT_SHARE = 0.15
 
 
 def target_config(name: str, layers: int | None = None) -> transformers.PretrainedConfig:

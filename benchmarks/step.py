@@ -16,36 +16,48 @@ import torch
 import transformers
 from shapes import clock, default_device, print_profile, report, target_config
 
-from dflash_pipeline.common.cache.encoding import Codec
-from dflash_pipeline.common.cache.entries import RowLayout
-from dflash_pipeline.common.cache.manifest import TRAINING
+from dflash_pipeline.common.cache.encoding import ExactEncoding
+from dflash_pipeline.common.cache.entries import EntryFormat, TopK
+from dflash_pipeline.common.cache.keys import TRAINING
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.plan.choices import default_layers
-from dflash_pipeline.train.compute.forward import Decoding, PackStep
 from dflash_pipeline.train.compute.head import Head
-from dflash_pipeline.train.compute.loss import Loss, LossRecipe
-from dflash_pipeline.train.data.pack import Pack, draw_blocks
+from dflash_pipeline.train.compute.loss import Loss
+from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.compute.recipe import LossRecipe
+from dflash_pipeline.train.data.blocks import draw_blocks
+from dflash_pipeline.train.data.pack import Pack
 from dflash_pipeline.train.model.config import DrafterConfig
 from dflash_pipeline.train.model.drafter import Drafter
 
-TOKENS, ANCHORS, BLOCK, LAYERS, GAMMA, REPEATS = 4096, 512, 16, 5, 7.0, 15
+TOKENS = 4096
+ANCHORS = 512
+BLOCK = 16
+LAYERS = 5
+GAMMA = 7.0
+UNTIMED = 3
+REPEATS = 15
 Step = tuple[torch.nn.Module, Callable[[], object]]
 
 
 def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_fp8: bool, sparse: bool) -> Step:
-    device, layout, model = features.device, RowLayout(1), Drafter(config)
+    model = Drafter(config)
     if use_fp8:
         fp8.convert_projections(model.layers)
-    embedding, head = (0.02 * torch.randn(config.vocabulary, config.hidden) for _ in range(2))
-    compiler, codec = Compiler.for_device(device, "fp8" if use_fp8 else "bf16"), Codec("bf16", 0, 0, {}, device)
-    loss = Loss(model, Head(head, compiler, sparse, use_fp8), LossRecipe("decay", GAMMA, 0.0, 1.0, 0.0))
-    step = PackStep(model, embedding, loss, [Decoding(layout, codec, torch.ones(features.shape[1]).float())], compiler)
-    rows = layout.join(ids.int(), ids[:, None], torch.zeros(TOKENS, 1), codec.encode(features))
-    blocks = torch.tensor(draw_blocks(np.arange(TOKENS) > 0, np.arange(TOKENS), ANCHORS, [0]))
-    pack = Pack(0, TRAINING, rows, torch.stack([ids, torch.arange(TOKENS)]), blocks, TOKENS)
-    return model, lambda: step(pack, backward=True)
+    embedding = 0.02 * torch.randn(config.vocabulary, config.hidden)
+    compiler = Compiler.for_device(features.device, "fp8" if use_fp8 else "bf16")
+    head = Head(0.02 * torch.randn(config.vocabulary, config.hidden), compiler, sparse, use_fp8)
+    recipe = LossRecipe(weighting="decay", gamma=GAMMA, distill=0.0, teacher_temperature=1.0, l1=0.0)
+    feature_map = FeatureMap(EntryFormat(top_k=1), ExactEncoding(), torch.ones(features.shape[1]).float())
+    pack_pass = PackPass(model, embedding, Loss(model, head, recipe), [feature_map], compiler)
+
+    top = TopK(ids[:, None], torch.zeros(TOKENS, 1))
+    entries = feature_map.entry_format.join(ids.int(), top, feature_map.encoding.encode(features))
+    blocks = draw_blocks(np.arange(TOKENS) > 0, np.arange(TOKENS), ANCHORS, [0])
+    pack = Pack(0, TRAINING, TOKENS, entries, ids, torch.arange(TOKENS), blocks).to(features.device)
+    return model, lambda: pack_pass(pack, backward=True)
 
 
 def specforge(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor) -> Step:
@@ -94,14 +106,15 @@ CONTENDERS = {
 
 
 def build(name: str, shape: str) -> Step:
-    target, device = target_config(shape).to_dict(), default_device()
+    target = target_config(shape).to_dict()
+    device = default_device()
     taps = tuple(default_layers(target["num_hidden_layers"]))
-    choices = {"arch": "dflash", "taps": taps, "mask_token": 7, "block_size": BLOCK, "sliding": (False,) * LAYERS}
-    config = DrafterConfig.for_target(target, **choices)
+    config = DrafterConfig.for_target(target, taps=taps, mask_token=7, block_size=BLOCK, sliding=(False,) * LAYERS)
     torch.set_default_dtype(compute_dtype(device))
     with device:
-        inputs = torch.randint(config.vocabulary, (TOKENS,)), torch.randn(TOKENS, len(taps) * config.hidden)
-        model, forward_backward = CONTENDERS[name](config, *inputs)
+        ids = torch.randint(config.vocabulary, (TOKENS,))
+        features = torch.randn(TOKENS, len(taps) * config.hidden)
+        model, forward_backward = CONTENDERS[name](config, ids, features)
     torch.set_default_dtype(torch.float32)
 
     def step() -> None:
@@ -115,7 +128,7 @@ def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
     try:
         model, step = build(name, shape)
         with fp8.weights_held(model):
-            for _ in range(3):
+            for _ in range(UNTIMED):
                 step()
         torch.cuda.empty_cache()
     except Exception:
@@ -124,7 +137,8 @@ def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
     finally:
         all_warm.wait()
     with turn, ExitStack() as held:
-        on_gpu, times = torch.cuda.is_available(), []
+        on_gpu = torch.cuda.is_available()
+        times = []
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         for _ in range(2):  # the first time pays for the memory
@@ -132,12 +146,12 @@ def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
             began = clock()
             held.enter_context(fp8.weights_held(model))
         casts = {"weight_cast_ms": 1000 * (clock() - began)} if name == "fp8" else {}
-        for _ in range(3 + REPEATS if on_gpu else 4):
+        for _ in range(UNTIMED + (REPEATS if on_gpu else 1)):
             began = clock()
             step()
             times.append(clock() - began)
         peak = torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None
-        report(contender=name, ms=1000 * statistics.median(times[3:]), peak_gib=peak, **casts)
+        report(contender=name, ms=1000 * statistics.median(times[UNTIMED:]), peak_gib=peak, **casts)
         if profile and name in ("bf16", "fp8"):
             print_profile(step)
 
@@ -147,9 +161,11 @@ def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
 @click.option("--shape", default="qwen3.6-27b")
 @click.option("--profile", is_flag=True)
 def main(names: tuple[str, ...], shape: str, profile: bool) -> None:
-    context, names = multiprocessing.get_context("spawn"), names or ("bf16", "fp8", "specforge", "speculators")
-    shared = context.Barrier(len(names)), context.Lock()
-    processes = [context.Process(target=contend, args=(name, shape, profile, *shared)) for name in names]
+    names = names or ("bf16", "fp8", "specforge", "speculators")
+    context = multiprocessing.get_context("spawn")
+    all_warm = context.Barrier(len(names))
+    turn = context.Lock()
+    processes = [context.Process(target=contend, args=(name, shape, profile, all_warm, turn)) for name in names]
     for process in processes:
         process.start()
     for process in processes:

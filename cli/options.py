@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import click
 
-from dflash_pipeline.common.settings import flag
+from dflash_pipeline.common.settings import choices_of, flag
 
 from .config_file import load_config
 
@@ -46,13 +46,13 @@ def _option(setting: Field) -> Callable:
         details["show_default"] = True
     if setting.type is bool:
         return click.option(f"{name}/{flag(f'no_{setting.name}')}", **details)
-    return click.option(name, type=_click_type(setting.type), multiple=get_origin(setting.type) is Sequence, **details)
+    return click.option(name, type=_click_type(setting), multiple=get_origin(setting.type) is Sequence, **details)
 
 
-def _click_type(annotation: Any) -> Any:
-    for kind in (annotation, *get_args(annotation)):  # the annotation may be `kind | None`
-        if get_origin(kind) is Literal:
-            return click.Choice(get_args(kind))
+def _click_type(setting: Field) -> Any:
+    if choices := choices_of(setting):
+        return click.Choice(choices)
+    for kind in (setting.type, *get_args(setting.type)):  # the annotation may be `kind | None`
         if kind in (int, float):
             return kind
     return str

@@ -35,6 +35,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def choices_of(setting: Field) -> tuple[str, ...]:
+    """Empty unless the setting is a `Literal`, or a `Literal | None`."""
+    for kind in (setting.type, *get_args(setting.type)):
+        if get_origin(kind) is Literal:
+            return get_args(kind)
+    return ()
+
+
 def local_path(location: Location, option: str) -> str:
     path = os.fspath(location)
     if "://" in path:
@@ -82,8 +90,11 @@ def _check(setting: Field, value: Any) -> None:
     name = flag(setting.name)
     if value == () and setting.default is MISSING:
         raise UserError(f"{name} is required.")
-    if get_origin(setting.type) is Literal and value not in get_args(setting.type):
-        raise UserError(f"{name} must be one of {', '.join(get_args(setting.type))}, not {value!r}.")
+    if value is None and setting.default is None:
+        return
+    choices = choices_of(setting)
+    if choices and value not in choices:
+        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
     if value is None:
         return
     low = setting.metadata["low"]

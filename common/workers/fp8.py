@@ -78,11 +78,17 @@ class _Products(torch.autograd.Function):
         return to_x, to_weight, None, None
 
 
+def is_projection(name: str) -> bool:
+    """Whether a parameter is a matrix of an attention or an MLP, by the names that transformers gives them."""
+    return name.endswith("_proj.weight")
+
+
 def convert_projections(module: nn.Module) -> None:
-    """Makes the attention's and the MLP's matrices below `module` compute in float8."""
+    """Makes the projections below `module` compute in float8. One with a bias stays as it is."""
     for name, weight in list(module.named_parameters()):
-        if name.endswith("_proj.weight") and fits(weight):
-            module.set_submodule(name.removesuffix(".weight"), Linear(weight))
+        owner = name.removesuffix(".weight")
+        if is_projection(name) and fits(weight) and module.get_submodule(owner).bias is None:
+            module.set_submodule(owner, Linear(weight))
 
 
 @contextmanager

@@ -43,3 +43,11 @@ def test_zeros_stay_zeros():
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_what_is_not_finite_is_not_hidden(value):
     assert not any(result.isfinite().all() for result in results_with(value))
+
+
+def test_a_projection_with_a_bias_keeps_it():
+    layer = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(32, 32), "down_proj": torch.nn.Linear(32, 32, bias=False)})
+    names = [name for name, _ in layer.named_parameters()]
+    fp8.convert_projections(layer)
+    assert [name for name, _ in layer.named_parameters()] == names
+    assert isinstance(layer["down_proj"], fp8.Linear)

@@ -52,21 +52,15 @@ def prepare(store: Store, request: Request, verify: bool) -> list[int] | None:
 
 def _refuse_changes(cache: FeatureCache, request: Request) -> None:
     manifest = cache.manifest
-    before = {
-        "calibration": "its own",  # unless the fingerprints name a borrowed one
-        "codec": manifest.codec,
-        "layers": manifest.layers,
-        **request.definition.implied,
-        **manifest.settings,
-        **manifest.fingerprints,
-    }
-    now = {
-        **request.definition.values,
-        **request.fingerprints,
-        "layers": request.layers,
-        "codec": request.codec if isinstance(request.codec, str) else manifest.codec,
-        **request.borrowed_calibration(manifest.codec),
-    }
+    codec = request.codec if isinstance(request.codec, str) else manifest.codec  # --max-size is among the settings
+
+    before = request.definition.implied | manifest.settings | manifest.fingerprints
+    before |= {"codec": manifest.codec, "layers": manifest.layers}
+    before.setdefault("calibration", "its own")
+
+    now = request.definition.values | request.fingerprints
+    now |= {"codec": codec, "layers": request.layers}
+    now |= request.borrowed_calibration(manifest.codec)
     refuse_changes(cache.url, before, now, "Restore them to resume, or choose a new --cache (see --like).")
 
 

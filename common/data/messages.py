@@ -69,9 +69,10 @@ def _answer(keys: dict[str, Any], content: Any, calls: Any) -> Message:
 def _separate_reasoning(message: Message) -> Message:
     """Moves inline reasoning out of the content. Tags that an answer merely quotes stay where they are."""
     thought, closing_tag, rest = message.content.partition(END_THINK)
+    opened_by_the_prompt = bool(closing_tag) and THINK not in thought and not message.reasoning
     if message.content.lstrip().startswith(THINK):
         thought = thought.lstrip().removeprefix(THINK)
-    elif not closing_tag or THINK in thought or message.reasoning:  # else the prompt had opened the thought
+    elif not opened_by_the_prompt:
         return message
     return replace(
         message,

@@ -104,7 +104,10 @@ def _rows_within(plan: Plan, room: int, samples: np.ndarray) -> int:
     # A smaller cache may hold out a larger share of its tokens, and those are stored in bf16.
     held_out_bytes = sum(shard.size for shard in shards if shard.array == VALIDATION)
     fixed_bytes = plan.size - shard_bytes + held_out_bytes
+    affordable_share = SUGGESTED_SHARE * (room - fixed_bytes) / shard_bytes
+
     tokens_so_far = np.cumsum(samples["length"])
-    affordable_tokens = SUGGESTED_SHARE * (room - fixed_bytes) / shard_bytes * tokens_so_far[-1]
-    first_too_many = min(np.searchsorted(tokens_so_far, affordable_tokens), len(samples) - 1)
-    return int(samples["row"][first_too_many] - samples["row"][0])
+    affordable_samples = np.searchsorted(tokens_so_far, affordable_share * tokens_so_far[-1])
+    first_left_out = min(affordable_samples, len(samples) - 1)
+    row_numbers = samples["row"]
+    return int(row_numbers[first_left_out] - row_numbers[0])  # --limit counts from where --skip ends

@@ -64,23 +64,29 @@ class Head:
         if self.kept_tokens is None:
             return self.logit_gradient(pulls) @ self.weight
         total_pulls = pulls.strengths.sum(1)
+        kept = self._most_important_tokens(pulls, total_pulls, self.kept_tokens)
+        gradient = self._rounded_pushes(pulls.logits, pulls.normaliser, total_pulls, kept)  # [slots, kept]
+        _put_pulls_among_kept(gradient, pulls, kept)
+        return gradient @ self._kept_weight(self.weight, self.weight_sum, kept)
+
+    def _most_important_tokens(self, pulls: Pulls, total_pulls: Tensor, count: int) -> Tensor:
+        """The labels, and then those with the most push and pull over all slots. In the vocabulary's order."""
         importance = self._push_on_each_token(pulls.logits, pulls.normaliser, total_pulls)
         importance.index_add_(0, pulls.ids.flatten(), pulls.strengths.flatten())
         importance.nan_to_num_()  # NaN would outrank the labels. It stays in the gradient, so the step is skipped.
         importance.index_fill_(0, pulls.ids[:, 0], torch.inf)
-        kept = importance.topk(self.kept_tokens, sorted=False).indices.sort().values
+        return importance.topk(count, sorted=False).indices.sort().values
 
-        place_among_kept = torch.full_like(importance, -1, dtype=torch.long)
-        place_among_kept.scatter_(0, kept, torch.arange(len(kept), device=kept.device))
-        places = place_among_kept[pulls.ids]
-        values = _gradient_at_ids(pulls)
-        # An id that was left out writes the label's value once more, which keeps all shapes fixed.
-        is_kept = places >= 0
-        places = places.where(is_kept, places[:, :1])
-        values = values.where(is_kept, values[:, :1])
 
-        gradient = self._rounded_pushes(pulls.logits, pulls.normaliser, total_pulls, kept).scatter_(1, places, values)
-        return gradient @ self._kept_weight(self.weight, self.weight_sum, kept)
+def _put_pulls_among_kept(gradient: Tensor, pulls: Pulls, kept: Tensor) -> None:
+    """`gradient` has the pushes on the kept tokens. Those that pull get their whole gradient instead."""
+    place_among_kept = kept.new_full(pulls.logits.shape[1:], -1)
+    place_among_kept.scatter_(0, kept, torch.arange(len(kept), device=kept.device))
+    places = place_among_kept[pulls.ids]
+    values = _gradient_at_ids(pulls)
+    # An id that was left out writes the label's value once more, which keeps all shapes fixed.
+    is_kept = places >= 0
+    gradient.scatter_(1, places.where(is_kept, places[:, :1]), values.where(is_kept, values[:, :1]))
 
 
 def _kept_tokens(vocabulary: int) -> int | None:

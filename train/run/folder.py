@@ -11,9 +11,10 @@ import tomli_w
 
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import locked, write_atomic
+from dflash_pipeline.train.compute.schedule import Schedule
 from dflash_pipeline.train.model.saved import RUNS_DRAFTER
 
-from .checkpoints import CHECKPOINTS, list_checkpoints
+from .checkpoints import CHECKPOINTS, Checkpoint, list_checkpoints
 from .metrics import METRICS
 from .spec import RunSpec
 from .state import FORMAT_VERSION
@@ -62,11 +63,16 @@ def continuing(spec: RunSpec, length_is_given: bool, warmup_is_given: bool) -> R
 
     before = started.identity | {"warmup_steps": started.warmup_steps, "steps": started.steps}
     now = spec.description.identity | {"warmup_steps": schedule.warmup}
-    reached = max((one.state.step for one in checkpoints if one.state.leads_to(started.steps)), default=0)
-    if schedule.steps < started.steps and reached > schedule.decay_from:  # shortening would discard steps
+    if _discards_steps(schedule, started.steps, checkpoints):  # any other change of length is welcome
         now["steps"] = schedule.steps
     refuse_changes(f"The run {spec.out}", before, now, "Restore them to resume, or choose a new --out.")
     return replace(spec, schedule=schedule)
+
+
+def _discards_steps(schedule: Schedule, old_length: int, checkpoints: list[Checkpoint]) -> bool:
+    """Whether the run is to be shorter, and has already passed the step at which the shorter one begins to decay."""
+    steps_taken = [checkpoint.state.step for checkpoint in checkpoints if checkpoint.state.leads_to(old_length)]
+    return schedule.steps < old_length and max(steps_taken, default=0) > schedule.decay_from
 
 
 def _read_run_file(path: Path) -> _RunFile:

@@ -7,7 +7,8 @@ from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.regenerate.command import Regenerated, regenerate
-from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
+from dflash_pipeline.extract.regenerate.settings import RegenerateSettings
+from dflash_pipeline.extract.settings import ExtractSettings
 from dflash_pipeline.train.command import Trained, train
 from dflash_pipeline.train.evaluate.command import Evaluation, evaluate
 from dflash_pipeline.train.run.export import Exported, export

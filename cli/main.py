@@ -13,7 +13,8 @@ from dflash_pipeline.common.console import quiet_libraries
 from dflash_pipeline.common.errors import Interrupted, UserError
 from dflash_pipeline.common.settings import DEVICES_HELP
 from dflash_pipeline.common.workers.ranks import is_leader
-from dflash_pipeline.extract.settings import ExtractSettings, RegenerateSettings
+from dflash_pipeline.extract.regenerate.settings import RegenerateSettings
+from dflash_pipeline.extract.settings import ExtractSettings
 from dflash_pipeline.train.settings import EvalSettings, TrainSettings
 
 from . import DEMO_FOLDER, show

@@ -4,6 +4,7 @@ import codecs
 import io
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
@@ -13,6 +14,8 @@ from .errors import UserError
 Location = str | os.PathLike[str]
 DEVICES_HELP = "0-4, 5,6,7, cpu, or cpu,cpu,cpu for three CPU processes. Default: every visible GPU, else the CPU."
 DATA_HELP = "A file, folder, glob, or Hub data set (name[:config[:split]]). Repeat for several."
+SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgtp])(?P<binary>i?))?b?")
+SIZE_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 
 
 def option(
@@ -48,6 +51,14 @@ def local_path(location: Location, option: str) -> str:
     if "://" in path:
         raise UserError(f"{option} must be a local path, not {path}. Only caches can be on object storage.")
     return os.path.expanduser(path)
+
+
+def byte_count(size: str, option: str) -> int:
+    match = SIZE.fullmatch(size.strip().lower())
+    if not match:
+        raise UserError(f"Cannot read {option} {size!r}. Write it like 8TB, 500GB or 1.5TiB.")
+    base = 1024 if match["binary"] else 1000
+    return int(float(match["number"]) * base ** SIZE_POWERS[match["prefix"]])
 
 
 @dataclass(frozen=True, kw_only=True)

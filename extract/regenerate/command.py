@@ -15,11 +15,11 @@ from dflash_pipeline.common.target.servers import ServerOptions, ServerPool
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import run_workers
 from dflash_pipeline.common.workers.ranks import launched
-from dflash_pipeline.extract.settings import RegenerateSettings
 
 from .local_answers import answer_locally
 from .output import Output
 from .server_answers import ServerAnswers
+from .settings import RegenerateSettings
 from .task import Task
 
 

@@ -12,6 +12,10 @@ class Interrupted(UserError):
     """A signal stopped the command after it had saved its work."""
 
 
+class Unreachable(UserError):
+    """A file could not be read or written. That says nothing of whether it is there, or sound."""
+
+
 class RowError(Exception):
     """One row of the data is unusable. The other rows go on."""
 

@@ -84,8 +84,6 @@ class Shard:
             fault = self._read_checked(store, first_entry, out.reshape(-1))
         except FileNotFoundError:
             fault = "missing"
-        except OSError as error:
-            fault = f"unreadable ({error.strerror})"
         if fault:
             raise damage_error(store.url, {self.key: fault})
 
@@ -96,11 +94,11 @@ class Shard:
         landings = [self._landing(start, out) for start in starts]
         crcs = np.empty((len(landings), CRC_BYTES), np.uint8)
         buffers = [(landing.memory, crc) for landing, crc in zip(landings, crcs)]
-        file_sizes = store.read_into(self.key, first_chunk * self.stride, buffers)
+        versions = store.read_into(self.key, first_chunk * self.stride, buffers)
         expected_size = self.size
-        for file_size, landing, crc in zip(file_sizes, landings, crcs.view("<u4")[:, 0]):
-            if file_size != expected_size:
-                return wrong_size(file_size, expected_size)
+        for version, landing, crc in zip(versions, landings, crcs.view("<u4")[:, 0]):
+            if version.size != expected_size:
+                return wrong_size(version.size, expected_size)
             if google_crc32c.value(landing.memory) != crc:
                 return "wrong checksum"
             if landing.is_scratch:

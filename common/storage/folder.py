@@ -1,61 +1,51 @@
 """A store in a folder, on a local or a network disk."""
 
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 
 from dflash_pipeline.common.errors import UserError
 
 from . import files
 from .files import Bytes
+from .open_file import FileVersion, OpenFile
 
 
 class FolderStore:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | Path) -> None:
         self.root = Path(path).expanduser().absolute()
         self.url = str(self.root)
-        if self.root.is_file():
+        if files.is_file(self.root):
             raise UserError(f"{path} is a file, and a cache is a folder.")
 
-    def stream(self, key: str) -> Iterator[bytes]:
+    def stream(self, key: str) -> Iterator[Bytes]:
         return files.stream(self.root / key)
 
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[int]:
-        descriptor = os.open(f"{self.url}/{key}", os.O_RDONLY)
-        try:
-            size = os.fstat(descriptor).st_size
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[FileVersion]:
+        path = f"{self.url}/{key}"
+        with files.reading(path), closing(OpenFile(path)) as file:
             for group in groups:
-                offset += os.preadv(descriptor, group, offset)
-                yield size
-        finally:
-            os.close(descriptor)
+                offset += file.fill(group, offset)
+                yield file.version
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
-        files.write_atomic(self.root / key, parts)
+        files.write_atomic(self.root / key, list(parts))
 
     def exists(self, key: str) -> bool:
-        with files.reading(self.root / key):
-            return (self.root / key).is_file()
+        return files.is_file(self.root / key)
 
     def delete(self, key: str) -> None:
-        with files.writing(self.root / key):
-            (self.root / key).unlink(missing_ok=True)
+        files.delete(self.root / key)
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        found = {}
-        for parent, _, names in os.walk(self.root / folder, followlinks=True):
-            for name in names:
-                path = f"{parent}/{name}"
-                key = path.removeprefix(f"{self.url}/")
-                with suppress(FileNotFoundError):  # a running extraction has just renamed it
-                    found[key] = os.stat(path).st_size
-        return found
+        prefix = f"{folder}/" if folder else ""
+        return {prefix + name: size for name, size in files.sizes_below(self.root / folder).items()}
 
     def free_bytes(self) -> int:
-        nearest_existing = next(path for path in (self.root, *self.root.parents) if path.exists())
-        return shutil.disk_usage(nearest_existing).free
+        return files.free_bytes(self.root)
 
     def lock(self, key: str, busy: str) -> AbstractContextManager[None]:
         return files.locked(self.root / key, busy)
+
+    def is_locked(self, key: str) -> bool:
+        return files.is_locked(self.root / key)

@@ -13,9 +13,10 @@ import numpy as np
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
-from dflash_pipeline.common.errors import UserError, first_line
+from dflash_pipeline.common.errors import Unreachable, UserError, first_line
 
 from .files import Bytes
+from .open_file import FileVersion
 
 LEASE_SECONDS = 15
 
@@ -43,7 +44,7 @@ class BucketStore:
         try:
             yield
         except BaseError as error:
-            raise UserError(
+            raise Unreachable(
                 f"Cannot use {self.url}: {first_line(error)}\nCheck that the bucket exists, and "
                 "AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from error
@@ -52,28 +53,28 @@ class BucketStore:
         with self._reaching():
             yield from map(bytes, self.client.get(key).stream())
 
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[int]:
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[FileVersion]:
         """One request serves all the groups."""
         buffers = list(chain.from_iterable(groups))
-        data, file_size = self._read_range(key, offset, offset + sum(buffer.nbytes for buffer in buffers))
+        data, version = self._read_range(key, offset, offset + sum(buffer.nbytes for buffer in buffers))
         for buffer in buffers:
             piece = data[: buffer.nbytes]
             buffer[: len(piece)] = piece
             data = data[buffer.nbytes :]
-        yield from repeat(file_size, len(groups))
+        yield from repeat(version, len(groups))
 
-    def _read_range(self, key: str, start: int, stop: int) -> tuple[np.ndarray, int]:
-        """As much of the range as the file has, and the size of the whole file."""
+    def _read_range(self, key: str, start: int, stop: int) -> tuple[np.ndarray, FileVersion]:
+        """As much of the range as the file has, and the file's version."""
         with self._reaching():
             try:
                 reply = self.client.get(key, options={"range": (start, stop)})
             except BaseError:
-                file_size = self.client.head(key)["size"]
-                if file_size <= start:
-                    return np.empty(0, np.uint8), file_size
+                version = _version(self.client.head(key))
+                if version.size <= start:
+                    return np.empty(0, np.uint8), version
                 raise
-            file_size = reply.meta["size"]
-            return np.frombuffer(memoryview(reply.bytes()), np.uint8), file_size
+            version = _version(reply.meta)
+            return np.frombuffer(memoryview(reply.bytes()), np.uint8), version
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
         with self._reaching():
@@ -113,6 +114,12 @@ class BucketStore:
             renewer.join()
             self.write(key, [])
 
+    def is_locked(self, key: str) -> bool:
+        with self._reaching(), suppress(FileNotFoundError):
+            lease = self.client.head(key)
+            return lease["size"] > 0 and time.time() - lease["last_modified"].timestamp() < LEASE_SECONDS
+        return False
+
     def _take_lease(self, key: str, busy: str) -> None:
         with self._reaching():
             with suppress(AlreadyExistsError, PreconditionError):
@@ -133,3 +140,7 @@ class BucketStore:
 
     def _write_lease(self, key: str, mode: Any) -> None:
         self.client.put(key, uuid.uuid4().bytes, mode=mode)
+
+
+def _version(meta: Any) -> FileVersion:
+    return FileVersion(meta["size"], meta["e_tag"] or str(meta["last_modified"]))

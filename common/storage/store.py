@@ -8,19 +8,21 @@ from typing import Protocol
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Location
 
-from . import files
 from .files import Bytes
 from .folder import FolderStore
+from .open_file import FileVersion
 
 
 class Store(Protocol):
+    """Every method retries errors that may pass, and then raises `Unreachable`. An error is never absence."""
+
     url: str
 
-    def stream(self, key: str) -> Iterator[bytes]:
+    def stream(self, key: str) -> Iterator[Bytes]:
         """The file's bytes in pieces. Like `read_into`, raises FileNotFoundError if there is none."""
 
-    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[int]:
-        """Fills the groups of buffers in turn. After each it yields the size of the whole file."""
+    def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[FileVersion]:
+        """Fills the groups of buffers in turn. After each it yields the version of the file that it came from."""
 
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
         """Writes atomically and durably."""
@@ -38,6 +40,9 @@ class Store(Protocol):
     def lock(self, key: str, busy: str) -> AbstractContextManager[None]:
         """Keeps other commands out until the context ends. Raises the message `busy` if one is in."""
 
+    def is_locked(self, key: str) -> bool:
+        """Whether a live command holds the lock. It answers at once, and changes nothing."""
+
 
 def open_store(location: Location) -> Store:
     url = os.fspath(location).removeprefix("file://")
@@ -51,5 +56,4 @@ def open_store(location: Location) -> Store:
 
 
 def read_whole(store: Store, key: str) -> bytes:
-    with files.reading(f"{store.url}/{key}"):
-        return b"".join(store.stream(key))
+    return b"".join(store.stream(key))

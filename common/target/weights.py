@@ -10,10 +10,11 @@ import transformers
 
 from dflash_pipeline.common.errors import UserError, first_line
 from dflash_pipeline.common.storage.checksums import file_checksum, json_checksum
+from dflash_pipeline.common.storage.files import read_file
 from dflash_pipeline.common.workers.devices import compute_dtype
 
 from .config import load_config
-from .hub import model_folder
+from .hub import model_folder, weight_files
 
 HASHING_THREADS = 8
 INCIDENTAL_KEYS = ("transformers_version", "_name_or_path")  # of a config: saving it again changes them
@@ -27,7 +28,7 @@ def load_model(target: str, devices: Sequence[str], **options: Any) -> Any:
     device_map = _device_map(target, devices)
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, device_map=device_map, output_loading_info=True, **options
+            folder, dtype=dtype, device_map=device_map, output_loading_info=True, trust_remote_code=False, **options
         )
     except torch.OutOfMemoryError:
         raise UserError(f"{target} does not fit on {', '.join(devices)}. Raise --gpus-per-target.") from None
@@ -52,8 +53,8 @@ def _device_map(target: str, devices: Sequence[str]) -> dict[str, Any]:
 def target_fingerprint(target: str) -> str:
     """Identifies the config and every byte of the weights, wherever they are kept."""
     folder = model_folder(target, weights=True)
-    config = json.loads((folder / "config.json").read_bytes())
+    config = json.loads(read_file(folder / "config.json"))
     essential = {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
-        weights = list(pool.map(file_checksum, sorted(folder.glob("*.safetensors"))))
+        weights = list(pool.map(file_checksum, weight_files(folder)))
     return json_checksum([essential, weights])

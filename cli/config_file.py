@@ -1,10 +1,11 @@
-"""The --config file: TOML with a table of options for each command."""
+"""The --config files: TOML with a table of options for each command."""
 
 import difflib
 import json
+import math
+import re
 import tomllib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import click
@@ -12,31 +13,61 @@ from click.core import ParameterSource
 
 from dflash_pipeline.common.errors import UserError
 
+MAX_CONFIG_BYTES = 1 << 20
+# A key of over 100 dotted parts, for which tomllib's time and memory grow with the square of their number.
+ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
+SET_BY = "dflash.set_by"  # in the context's `meta`: for each option, the place of the last file that sets it
 
-def load_config(context: click.Context, _option: click.Parameter, path: str | None) -> None:
-    """Checks every table, so that a slip in [train] shows before extraction has run for days."""
-    if path is None:
-        return
-    try:
-        tables = tomllib.loads(Path(path).read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the config {path} as UTF-8 TOML: {error}") from None
+
+def load_configs(context: click.Context, paths: Sequence[str]) -> None:
+    """A key of a later file replaces the same key of an earlier one."""
+    context.default_map = {}
+    context.meta[SET_BY] = {}
+    for place, path in enumerate(paths):
+        try:
+            values = _own_values(path, context)
+        except RecursionError:
+            raise UserError(f"The config {path} is nested too deeply.") from None
+        context.default_map.update(values)
+        context.meta[SET_BY].update(dict.fromkeys(values, place))
+
+
+def without_overruled(values: dict[str, Any], *alternatives: str) -> dict[str, Any]:
+    """Of options that exclude each other, a flag replaces what the configs give, and a later config an earlier one."""
+    context = click.get_current_context()
+    set_by = context.meta.get(SET_BY, {})
+    precedence = {name: set_by[name] for name in alternatives if name in set_by}
+    for name in alternatives:
+        if context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
+            precedence[name] = math.inf
+    overruled = [name for name, own in precedence.items() if own < max(precedence.values())]
+    return {name: value for name, value in values.items() if name not in overruled}
+
+
+def _own_values(path: str, context: click.Context) -> dict[str, Any]:
+    """Those of the running command. Checks every table, so that a slip in [train] shows before days of extraction."""
     commands = cast(click.Group, context.find_root().command).commands
-    for name, table in tables.items():
+    own_values = {}
+    for name, table in _read_tables(path).items():
         if name not in commands or not isinstance(table, dict):
             raise UserError(f"{path}: {name} is not the table of a command.{_suggestion(name, commands)}")
         values = _table_values(f"{path}, [{name}]", table, commands[name], context)
         if commands[name] is context.command:
-            context.default_map = values
+            own_values = values
+    return own_values
 
 
-def without_overruled(values: dict[str, Any], *alternatives: str) -> dict[str, Any]:
-    """Of options that exclude each other, one given as a flag replaces those that the config gives."""
-    context = click.get_current_context()
-    sources = {name: context.get_parameter_source(name) for name in alternatives}
-    if ParameterSource.COMMANDLINE not in sources.values():
-        return values
-    return {name: value for name, value in values.items() if sources.get(name) != ParameterSource.DEFAULT_MAP}
+def _read_tables(path: str) -> dict[str, Any]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text.encode()) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {MAX_CONFIG_BYTES >> 20} MB")
+        if ENDLESS_KEY.search(text):
+            raise ValueError("a key is nested too deeply")
+        return tomllib.loads(text)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the config {path} as UTF-8 TOML: {error}") from None
 
 
 def _table_values(place: str, table: dict[str, Any], command: click.Command, context: click.Context) -> dict[str, Any]:
@@ -46,11 +77,13 @@ def _table_values(place: str, table: dict[str, Any], command: click.Command, con
         option = options.get(key.replace("_", "-"))
         if option is None:
             raise UserError(f"{place}: unknown key {key}.{_suggestion(key, options)}")
-        words = _as_typed(value)
+        if option.name in values:
+            raise UserError(f"{place}: {key} is set twice, with dashes and with underscores.")
         try:
+            words = _as_typed(value)
             values[str(option.name)] = option.type_cast_value(context, words if option.multiple else ",".join(words))
-        except click.BadParameter as error:
-            raise UserError(f"{place}: {key}: {error.message}") from None
+        except (click.BadParameter, TypeError, ValueError) as error:
+            raise UserError(f"{place}: {key}: {error}") from None
     return values
 
 

@@ -1,14 +1,48 @@
 """Command-line options, made from the fields of a settings class."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, get_args, get_origin
 
 import click
 
-from dflash_pipeline.common.settings import choices_of, flag
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.settings import Location, choices_of, flag
 
-from .config_file import load_config
+from .config_file import load_configs
+
+
+class _SingleOption(click.Option):
+    """An option with one value. If it is given several times, click would drop all but the last without a word."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        parser.add_option(obj=self, opts=self.opts, dest=self.name, action="append")
+
+    def consume_value(self, ctx: click.Context, opts: Mapping[str, Any]) -> Any:
+        given = opts.get(str(self.name))
+        if isinstance(given, list):
+            self.settle(ctx, given)
+            opts = {**opts, str(self.name): given[-1]}
+        return super().consume_value(ctx, opts)
+
+    def settle(self, context: click.Context, given: list[str]) -> None:
+        """The last value wins, so that a script can override its own flags."""
+        if len(set(given)) > 1:
+            say(f"{self.opts[0]} is given {len(given)} times. Only the last counts: {given[-1]}")
+
+
+class _InputOption(_SingleOption):
+    """An optional path to read. Who gives two expects both to be read."""
+
+    def settle(self, context: click.Context, given: list[str]) -> None:
+        if len(set(given)) > 1:
+            paths = ", ".join(given)
+            raise click.UsageError(f"{self.opts[0]} is given more than once ({paths}), but only one can be read.")
+
+
+class _ConfigOption(_SingleOption):
+    def settle(self, context: click.Context, given: list[str]) -> None:
+        load_configs(context, given)
 
 
 def options_of(settings: type) -> Callable[[Callable], Callable]:
@@ -26,11 +60,11 @@ def options_of(settings: type) -> Callable[[Callable], Callable]:
 def common_options(command: Callable) -> Callable:
     config = click.option(
         "--config",
+        cls=_ConfigOption,
         is_eager=True,
         expose_value=False,
-        callback=load_config,
         metavar="FILE",
-        help="A TOML file of options, with a table for each command. Flags win.",
+        help="A TOML file of options, with a table for each command. A later file wins, and flags win over all.",
     )
     as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
     return config(as_json(command))
@@ -46,7 +80,11 @@ def _option(setting: Field) -> Callable:
         details["show_default"] = True
     if setting.type is bool:
         return click.option(f"{name}/{flag(f'no_{setting.name}')}", **details)
-    return click.option(name, type=_click_type(setting), multiple=get_origin(setting.type) is Sequence, **details)
+    if get_origin(setting.type) is Sequence:
+        return click.option(name, type=str, multiple=True, **details)
+    if setting.type == Location | None:
+        return click.option(name, cls=_InputOption, type=str, **details)
+    return click.option(name, cls=_SingleOption, type=_click_type(setting), **details)
 
 
 def _click_type(setting: Field) -> Any:

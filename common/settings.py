@@ -3,19 +3,25 @@
 import codecs
 import io
 import json
+import math
 import os
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields
+from numbers import Real
 from typing import Any, Literal, get_args, get_origin
 
 from .errors import UserError
 
 Location = str | os.PathLike[str]
+Data = Location | Mapping[str, Any] | Iterable[Any]  # in Python also a row, a list of rows or a `datasets.Dataset`
 DEVICES_HELP = "0-4, 5,6,7, cpu, or cpu,cpu,cpu for three CPU processes. Default: every visible GPU, else the CPU."
 DATA_HELP = "A file, folder, glob, or Hub data set (name[:config[:split]]). Repeat for several."
-SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgtp])(?P<binary>i?))?b?")
+SIZE = re.compile(r"(?P<number>\d{1,30}(?:\.\d+)?)\s*(?:(?P<prefix>[kmgtp])(?P<binary>i?))?b?")
 SIZE_POWERS = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+LARGEST_INTEGER = 2**63 - 1  # that numpy and torch take
+LARGEST_SEED = 2**64 - 1
 
 
 def option(
@@ -63,7 +69,7 @@ def byte_count(size: str, option: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checks ranges and choices, and turns paths into strings and a lone value into a sequence of one."""
+    """Checks types, ranges and choices, and turns paths into strings and a lone value into a sequence of one."""
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -89,25 +95,56 @@ class Definition:
 
 
 def _plain(setting: Field, value: Any) -> Any:
-    if get_origin(setting.type) is Sequence:
-        items = [value] if isinstance(value, str | os.PathLike) else value
-        return tuple(os.fspath(item) for item in items)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return value
+    if get_origin(setting.type) is not Sequence:
+        return _path_as_text(value)
+    is_table = hasattr(value, "column_names") or hasattr(value, "columns")
+    if is_table or isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        value = [value]
+    return tuple(_path_as_text(item) for item in value)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check(setting: Field, value: Any) -> None:
-    name = flag(setting.name)
-    if value == () and setting.default is MISSING:
-        raise UserError(f"{name} is required.")
     if value is None and setting.default is None:
         return
-    choices = choices_of(setting)
-    if choices and value not in choices:
-        raise UserError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    if value is None:
-        return
+    kinds = (setting.type, *get_args(setting.type))
+    if get_origin(setting.type) is Sequence:
+        _check_items(setting, value)
+    elif choices := choices_of(setting):
+        if value not in choices:
+            raise UserError(f"{flag(setting.name)} must be one of {', '.join(choices)}, not {value!r}.")
+    elif str in kinds:
+        _check_text(setting, value)
+    elif int in kinds or float in kinds:
+        _check_number(setting, value, is_integer=int in kinds)
+
+
+def _check_items(setting: Field, items: tuple[Any, ...]) -> None:
+    if not items and setting.default is MISSING:
+        raise UserError(f"{flag(setting.name)} is required.")
+    for item in items:
+        if isinstance(item, str) or setting.name != "data":  # whose other kinds the reader checks
+            _check_text(setting, item)
+
+
+def _check_text(setting: Field, value: Any) -> None:
+    if not isinstance(value, str):
+        raise UserError(f"{flag(setting.name)} must be text, not {type(value).__name__}.")
+    if "\0" in value:
+        raise UserError(f"{flag(setting.name)} holds a null character.")
+
+
+def _check_number(setting: Field, value: Any, is_integer: bool) -> None:
+    name = flag(setting.name)
+    if not isinstance(value, Real):
+        raise UserError(f"{name} must be a number, not {type(value).__name__}.")
+    largest = _largest(setting, is_integer)
+    is_endless_wait = value == math.inf and setting.metadata["free"] and not is_integer
+    if abs(value) > largest and not is_endless_wait:
+        raise UserError(f"{name} is out of range: its size can be at most {largest}.")
     low = setting.metadata["low"]
     high = setting.metadata["high"]
     if low is not None and not value >= low:  # put this way, NaN fails too
@@ -116,13 +153,20 @@ def _check(setting: Field, value: Any) -> None:
         raise UserError(f"{name} must be at most {high}, not {value}.")
 
 
+def _largest(setting: Field, is_integer: bool) -> Any:
+    if not is_integer:
+        return sys.float_info.max
+    return LARGEST_SEED if setting.name == "seed" else LARGEST_INTEGER
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(Settings):
     """What every command that puts chat data to the target takes."""
 
     # The target, data and template are compared by content, so their paths are free to move.
     target: Location = option("The target model: a folder or a Hub name.", free=True)
-    data: Sequence[Location] = option(DATA_HELP, free=True)
+    revision: str | None = option("The branch, tag or commit of a target on the Hub.", None, free=True)
+    data: Sequence[Data] = option(DATA_HELP, free=True)
     column: Sequence[str] = option("Read a column under a known name, as in prompt=problem. Repeat for several.", ())
     encoding: str = option("Of JSON and CSV files without a byte order mark, such as cp1252.", "utf-8", added=True)
     chat_template: Location | None = option("A Jinja file to use in place of the target's template.", None, free=True)

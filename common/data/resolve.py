@@ -7,6 +7,7 @@ from typing import Any
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import DataSettings
 from dflash_pipeline.common.target.config import load_tokenizer
+from dflash_pipeline.common.target.hub import pinned
 
 from .columns import Renames
 from .reader import Reader
@@ -22,7 +23,7 @@ def load_template(settings: DataSettings) -> ChatTemplate:
             jinja = Path(settings.chat_template).read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read --chat-template: {error}") from None
-    return ChatTemplate(load_tokenizer(str(settings.target)), jinja, arguments)
+    return ChatTemplate(load_tokenizer(pinned(str(settings.target), settings.revision)), jinja, arguments)
 
 
 def open_reader(settings: DataSettings, template: ChatTemplate, vocabulary: int) -> Reader:
@@ -45,6 +46,6 @@ def _template_arguments(text: str) -> dict[str, Any]:
         arguments = json.loads(text)
         if not isinstance(arguments, dict):
             raise ValueError("it is not an object")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f'--template-args must be JSON like {{"enable_thinking": false}}: {error}') from None
     return arguments

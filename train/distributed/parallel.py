@@ -1,9 +1,11 @@
 """Data parallelism. Each parameter has one owner, which receives its gradient, updates it and sends it back.
 
 So the optimizer's memory and Muon's arithmetic are shared among the ranks, with whole matrices in one place.
-`Replicated` and `Sharded` are used alike: `before_pack` and a backward pass for each pack, `collect`, and `publish`.
+`Replicated` and `Sharded` are used alike: `before_pack` and a backward pass for each pack, and then `after_packs`,
+`collect` and `publish`. A parameter that a pack does not use gets nothing from it.
 """
 
+from collections import deque
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,28 +42,52 @@ class Replicated:
         model.to(compute_dtype(device)).to_empty(device=device)
         self.weights = dict(model.named_parameters())
         self._sums = {name: torch.zeros_like(weight, dtype=torch.float32) for name, weight in self.weights.items()}
-        self._is_first_pack = False
+        self._summed: set[str] = set()  # the parameters whose sums are of this step, and not left from the last
+        self._final: set[str] = set()  # those to which the step's last pack has added
+        self._unsent: deque[str] = deque()
         self._is_last_pack = False
         self._transfers: dict[str, _Transfer] = {}
         for name, weight in self.weights.items():
             weight.register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
     def before_pack(self, first: bool, last: bool) -> None:
-        self._is_first_pack = first
         self._is_last_pack = last
+        if not first:
+            return
+        self._summed.clear()
+        self._final.clear()
+        if self.worker.world > 1:
+            # All ranks send in this order, whatever their packs used. It is nearly that of the backward pass.
+            self._unsent = deque(reversed(self.weights))
 
     def _take_gradient(self, name: str, weight: Any) -> None:
-        if self._is_first_pack:
-            self._sums[name].copy_(weight.grad)
-        else:
+        if name in self._summed:
             self._sums[name].add_(weight.grad)
+        else:
+            self._sums[name].copy_(weight.grad)
+            self._summed.add(name)
         weight.grad = None
-        if self._is_last_pack and self.worker.world > 1:  # it travels while the earlier layers' backward runs
-            gradient = self._sums[name].to(weight.dtype)
-            self._transfers[name] = _Transfer(gradient, dist.reduce(gradient, self.owners[name], async_op=True))
+        if self._is_last_pack:
+            self._final.add(name)
+        while self._unsent and self._unsent[0] in self._final:  # it travels while the earlier layers' backward runs
+            self._send_next()
+
+    def _send_next(self) -> None:
+        name = self._unsent.popleft()
+        gradient = self._sums[name].to(self.weights[name].dtype)
+        self._transfers[name] = _Transfer(gradient, dist.reduce(gradient, self.owners[name], async_op=True))
+
+    def after_packs(self) -> None:
+        """Sends what is left. It must come before any other collective, since ranks differ in how much that is."""
+        for name in self._sums.keys() - self._summed:
+            self._sums[name].zero_()
+            self._summed.add(name)
+        while self._unsent:
+            self._send_next()
 
     def collect(self) -> dict[str, Tensor]:
         """The gradients of this rank's own parameters, summed over all packs of all ranks."""
+        self.after_packs()
         own = {name: total for name, total in self._sums.items() if self.owners[name] == self.worker.rank}
         for name, transfer in self._transfers.items():
             transfer.work.wait()
@@ -96,6 +122,8 @@ class Sharded:
         for layer in model.layers:
             fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=False)  # the loss uses its small heads
+        if hasattr(model, "set_reduce_scatter_unused_params"):  # without it, all ranks must use the same parameters
+            model.set_reduce_scatter_unused_params(True)
         self.weights = dict(model.to_empty(device=device).named_parameters())
 
     def before_pack(self, first: bool, last: bool) -> None:
@@ -103,7 +131,13 @@ class Sharded:
             for weight in self.weights.values():
                 weight.grad = None
 
+    def after_packs(self) -> None:
+        for weight in self.weights.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+
     def collect(self) -> dict[str, Tensor]:
+        self.after_packs()
         own = {}
         for name, weight in self.weights.items():
             mean_over_ranks = weight.grad.full_tensor()

@@ -153,6 +153,8 @@ class Trainer:
                     self.parallel.before_pack(first=number == 0, last=number == count - 1)
                 pack = pack.to(self.device)
                 tally.add(pack, self.pack_pass(pack, backward))
+        if backward:
+            self.parallel.after_packs()
         own = tally.totals()
         self.team.raise_any(failure)
         return Totals.over_ranks(self.team.gather(own))

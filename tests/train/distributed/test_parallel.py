@@ -1,7 +1,9 @@
 import pytest
 
+from dflash_pipeline.common.workers.processes import run_workers
 from support.chats import read_rows
 from support.commands import train_to
+from support.optional_weight import gradients_of_optional_weight
 from support.results import last_tensors, relative_error
 
 
@@ -25,3 +27,17 @@ def test_three_processes_compute_the_gradient_that_one_does(tmp_path, cache, opt
     for ours, theirs in zip(*logs, strict=True):
         for name in ("loss", "grad_norm", "val_loss", "padding", "dead_slots"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-5)
+
+
+@pytest.mark.parametrize(("fsdp", "world"), [(False, 1), (True, 1), (False, 2), (True, 2)])
+def test_a_parameter_gets_gradient_only_from_the_packs_that_used_it(fsdp, world):
+    """Each list holds a step's packs for one rank: whether each uses the optional weight."""
+    steps = [
+        ([True, True], [True, True]),
+        ([False, True], [True, False]),
+        ([False, False], [True, True]),
+        ([False, False], [False, False]),
+    ]
+    found = run_workers(gradients_of_optional_weight, [["cpu"]] * world, fsdp, steps)
+    uses = [sum(map(sum, step[:world])) for step in steps]
+    assert [gradients for gradients in found if gradients] == [uses]

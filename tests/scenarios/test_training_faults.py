@@ -2,14 +2,16 @@
 
 import shutil
 import signal
+import threading
 import time
 
 import psutil
 import pytest
 
 from dflash_pipeline.api import UserError, export
+from dflash_pipeline.train.distributed import team
 from support.chats import read_rows
-from support.commands import extract_to, train_command, train_to
+from support.commands import dflash, extract_to, train_command, train_to
 from support.processes import finish, start, wait_until, wait_until_gone, workers_of
 from support.results import assert_same_weights, flip_bit, saved_steps, steps_logged
 from support.runs import AS_THE_FIXTURE, assert_finishes_like
@@ -102,6 +104,19 @@ def test_a_first_collective_that_hangs_becomes_advice(tmp_path, cache):
     script = "import time, torch.distributed as dist; dist.all_reduce = lambda *_: time.sleep(600)"
     command = train_command(tmp_path, cache, steps=1, fsdp=True, stall_timeout=3)
     assert "NCCL_P2P_DISABLE=1" in finish(start(*command, script=script), 1)
+
+
+def test_a_teardown_that_hangs_does_not_cost_the_finished_run(tmp_path, cache, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(team, "TEARDOWN_SECONDS", 0.1)
+    monkeypatch.setattr(team.atexit, "register", lambda *_: None)
+    monkeypatch.setattr(team.dist, "destroy_process_group", released.wait)
+    result = dflash(*train_command(tmp_path, cache, steps=1, fsdp=True))
+    released.set()
+    monkeypatch.undo()
+    team.dist.destroy_process_group()
+    assert "could not close its process group" in result.stderr
+    assert result.exit_code == 0 and "vllm serve" in result.stdout
 
 
 def test_a_damaged_shard_is_named_and_the_run_saved(tmp_path, cache, run, target, data):

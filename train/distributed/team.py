@@ -1,6 +1,10 @@
 """The ranks of a run as one: their process group, and the small collectives that keep them in agreement."""
 
+import atexit
+import math
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError, first_line
 from dflash_pipeline.common.workers.heartbeats import Patience, Watchdog
 from dflash_pipeline.common.workers.ranks import FOREVER, Worker, launched, meeting_point
@@ -17,6 +22,7 @@ from dflash_pipeline.common.workers.signals import StopRequest
 T = TypeVar("T")
 WAITING = "waiting for the other ranks"
 FIRST_COLLECTIVE_SECONDS = 120
+TEARDOWN_SECONDS = 60
 NETWORK_ADVICE = (
     "The ranks cannot reach each other. On PCIe machines, set NCCL_P2P_DISABLE=1. Across machines, check the firewall "
     "and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
@@ -71,9 +77,8 @@ class Team:
                 yield
                 self.gather(None)  # nobody hangs up on a rank that still has something to receive
         finally:
-            others_may_be_stuck = self.worker.world > 1 and sys.exception() is not None
-            if dist.is_initialized() and not others_may_be_stuck:
-                dist.destroy_process_group()
+            if dist.is_initialized():
+                self._disconnect(others_may_be_stuck=self.worker.world > 1 and sys.exception() is not None)
 
     def _connect(self) -> None:
         store = self._wait_for_all_ranks() if launched() else dist.HashStore()
@@ -96,6 +101,23 @@ class Team:
         except RuntimeError as error:
             raise UserError(f"The start-up check failed: {first_line(error)}\n{NETWORK_ADVICE}") from error
         self.watchdog.doing("starting")
+
+    def _disconnect(self, others_may_be_stuck: bool) -> None:
+        """NCCL can hang here. By now the work is saved, so a group that does not close is left behind."""
+        seconds = min(self.watchdog.usual_patience.seconds, TEARDOWN_SECONDS)
+        if not others_may_be_stuck:
+            closing = threading.Thread(target=self._destroy_group, daemon=True)
+            closing.start()
+            closing.join(seconds)
+            if not closing.is_alive():
+                return
+            say(f"Rank {self.worker.rank} could not close its process group in {seconds:.0f} s, and goes on without.")
+        atexit.register(signal.alarm, math.ceil(seconds))  # which ends a process that then hangs in leaving
+
+    def _destroy_group(self) -> None:
+        if self.device.type == "cuda":  # a new thread starts on GPU 0
+            torch.cuda.set_device(self.device)
+        dist.destroy_process_group()
 
     def _wait_for_all_ranks(self) -> Any:
         """So that a rank that is slow to start is not taken for a broken network. Returns their meeting point."""

@@ -98,7 +98,9 @@ def _plain(setting: Field, value: Any) -> Any:
     if get_origin(setting.type) is not Sequence:
         return _path_as_text(value)
     is_table = hasattr(value, "column_names") or hasattr(value, "columns")
-    if is_table or isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if isinstance(value, Mapping) and not is_table:  # it might be one row, or a table's columns
+        raise UserError(f"{flag(setting.name)} takes a list, not a dict.")
+    if is_table or isinstance(value, str | bytes) or not isinstance(value, Iterable):
         value = [value]
     return tuple(_path_as_text(item) for item in value)
 

@@ -15,6 +15,7 @@ SYSTEM = ("system", "system_prompt")
 WHOLE_CONVERSATIONS = (*MESSAGES, "turns", "text", "input_ids")  # each of these is enough for a row
 LEADING = (*MESSAGES, *PROMPTS, "turns", "text", "input_ids")  # a row needs one of these
 KNOWN = (*LEADING, *ANSWERS, *REASONING, *SYSTEM, "context", "history", "tools", "loss_mask", "labels")
+READ = (*KNOWN, "attention_mask")  # of a table, the other columns are not even loaded
 
 Columns = dict[str, Any]  # a row's values by their known names, without nulls
 
@@ -31,7 +32,12 @@ class Renames:
             known, _, theirs = pair.partition("=")
             if column_name(known) not in KNOWN or not column_name(theirs):
                 raise UserError(f"--column takes KNOWN=YOURS, not {pair!r}. Known names: {', '.join(KNOWN)}.")
-            self.known_names[column_name(theirs)] = column_name(known)
+            earlier = self.known_names.setdefault(column_name(theirs), column_name(known))
+            if earlier != column_name(known):
+                raise UserError(f"--column reads {theirs} both as {earlier} and as {known}. Keep one of them.")
+
+    def is_read(self, name: str) -> bool:
+        return column_name(name) in READ or column_name(name) in self.known_names
 
     def apply(self, row: dict[str, Any]) -> Columns:
         """A column that the user named displaces those that would compete with it."""

@@ -8,6 +8,7 @@ from dflash_pipeline.common.errors import RowError
 
 from .columns import REASONING, SYSTEM, Columns
 from .conversation import END_THINK, THINK, Conversation, Message
+from .limits import require_shallow
 from .values import as_list, as_object, as_text, first_filled
 
 ROLES = {
@@ -30,6 +31,7 @@ def conversation_of(messages: list[Message], columns: Columns) -> Conversation:
     if system and messages[0].role != "system":
         messages = [Message("system", as_text(system)), *messages]
     tools = [_tool(tool) for tool in as_list(columns.get("tools") or [], "tools")]
+    require_shallow(tools)
     return Conversation(tuple(messages), tools or None)
 
 
@@ -50,7 +52,10 @@ def parse_message(item: Any) -> Message:
         raise RowError(f"a {role} message has no content")
     if role == "tool" and not isinstance(content, str) and not _is_typed_parts(content):
         content = json.dumps(content, ensure_ascii=False)
-    return Message(role, as_text(content), tool_call_id=keys.get("tool_call_id"), name=keys.get("name"))
+    message = Message(role, as_text(content), tool_call_id=keys.get("tool_call_id"), name=keys.get("name"))
+    if message.tool_call_id or message.name:
+        require_shallow([message.tool_call_id, message.name])
+    return message
 
 
 def _answer(keys: dict[str, Any], content: Any, calls: Any) -> Message:
@@ -102,7 +107,8 @@ def _tool_call(call: Any) -> dict[str, Any]:
     arguments = as_object(function.get("arguments") or {}, "arguments")
     parsed = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if call.get("id"):
-        return {"id": call["id"]} | parsed
+        parsed = {"id": call["id"]} | parsed
+    require_shallow(parsed)
     return parsed
 
 

@@ -1,7 +1,8 @@
 """The one way in for chat data, shared by extract, regenerate and eval."""
 
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,8 @@ from .sources import Source
 from .template import ChatTemplate
 from .transcripts import TranscriptParser
 
+MAX_REASON_CHARS = 1000
+
 
 @dataclass(frozen=True)
 class Row:
@@ -31,7 +34,6 @@ class Row:
 @dataclass(frozen=True)
 class Reader:
     sources: list[Source]
-    encoding: str
     renames: Renames
     skip: int
     limit: int | None
@@ -40,7 +42,7 @@ class Reader:
     vocabulary: int  # its size
 
     def rows(self) -> Iterator[Row]:
-        stop = None if self.limit is None else self.skip + self.limit
+        stop = None if self.limit is None else min(self.skip + self.limit, sys.maxsize)
         found_any = False
         for row in islice(self._all_rows(), self.skip, stop):
             found_any = True
@@ -68,13 +70,23 @@ class Reader:
         return parsed
 
     def rejection(self, row: Row, error: RowError) -> Rejection:
-        reason = str(error).encode(errors="replace").decode()  # it may quote the very bytes that were not text
+        reason = str(error)[:MAX_REASON_CHARS]
+        reason = reason.encode(errors="replace").decode()  # it may quote the very bytes that were not text
         return Rejection(self.sources[row.source].name, row.line, reason)
 
     def fingerprints(self) -> dict[str, str]:
         """Of the data, the template and the vocabulary: all that decides the tokens, besides the settings."""
-        data = checksum(source.fingerprint().encode() for source in self.sources)
-        return {"data": data} | self.template.fingerprints()
+        return {"data": self._data_fingerprint()} | self.template.fingerprints()
+
+    def require_unchanged(self, before: Mapping[str, str]) -> None:
+        """Reads the data again. `before` has the fingerprints that were taken before its rows were read."""
+        if self._data_fingerprint() != before["data"]:
+            raise UserError(
+                "The data changed while it was being read. Run the command again once nothing writes to it."
+            )
+
+    def _data_fingerprint(self) -> str:
+        return checksum(source.fingerprint().encode() for source in self.sources)
 
     def require_renamed_columns(self) -> None:
         """Reads until each --column has turned up, so that a misspelt one is not passed over for another."""
@@ -90,7 +102,7 @@ class Reader:
     def _all_rows(self) -> Iterator[Row]:
         number = 0
         for source_number, source in enumerate(self.sources):
-            for found in source.rows(self.encoding, self.renames.count_known):
+            for found in source.rows():
                 yield Row(number, source_number, found.line, found.content)
                 number += 1
 

@@ -11,7 +11,7 @@ from dflash_pipeline.common.target.hub import pinned
 
 from .columns import Renames
 from .reader import Reader
-from .sources import find_sources
+from .search import find_sources
 from .template import ChatTemplate
 
 
@@ -27,10 +27,10 @@ def load_template(settings: DataSettings) -> ChatTemplate:
 
 
 def open_reader(settings: DataSettings, template: ChatTemplate, vocabulary: int) -> Reader:
+    renames = Renames(settings.column)
     reader = Reader(
-        sources=find_sources([str(location) for location in settings.data]),
-        encoding=settings.encoding,
-        renames=Renames(settings.column),
+        sources=find_sources(settings.data, settings.encoding, renames),
+        renames=renames,
         skip=settings.skip,
         limit=settings.limit,
         max_rejected=settings.max_rejected,

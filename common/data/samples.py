@@ -1,5 +1,6 @@
 """A conversation to samples, in which each supervised answer follows exactly the prompt that a server would build."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,10 @@ from dflash_pipeline.common.tokens import WORD, Tokens
 from .answers import Exchange, render_exchange, supervised_turns
 from .conversation import Conversation, Tokenized
 from .counts import Counts
+from .limits import require_few_messages, require_short_messages
 from .template import ChatTemplate
+
+LONG_TEXT_CHARS = 1 << 14  # below this, tokenizing a text again costs less than doing it turn by turn
 
 
 @dataclass(frozen=True)
@@ -35,45 +39,52 @@ def make_samples(row: Conversation | Tokenized, template: ChatTemplate, rules: S
         sequences = _as_given(row)
     else:
         sequences = _tokenize(row, template, rules.last_answer_only, counts)
-    if not sequences and counts.unrendered_calls:
+    cut = [_cut(sequence, rules.max_length, counts) for sequence in sequences]
+    if not cut and counts.unrendered_calls:
         raise RowError("the chat template does not render tool calls")
-    if not sequences:
+    if not cut:
         raise RowError("no answer to learn from; `dflash regenerate` answers bare prompts")
 
-    samples = []
-    for sequence in sequences:
-        if sample := _cut(sequence, rules.max_length, counts):
-            samples.append(sample)
+    samples = [sample for sample in cut if sample]
     if len(samples) > 1:
         counts.split = 1
         counts.split_tokens = sum(len(sample) for sample in samples[:-1])
     return RowSamples(samples, _group(row), counts)
 
 
-def _as_given(row: Tokenized) -> list[Tokenized]:
+def _as_given(row: Tokenized) -> Iterator[Tokenized]:
     mask = [False, *row.loss_mask[1:]]  # nothing comes before the first token to predict it from
-    return [Tokenized(row.input_ids, mask)] if any(mask) else []
+    if any(mask):
+        yield Tokenized(row.input_ids, mask)
 
 
-def _tokenize(conversation: Conversation, template: ChatTemplate, last_only: bool, counts: Counts) -> list[Tokenized]:
+def _tokenize(
+    conversation: Conversation, template: ChatTemplate, last_only: bool, counts: Counts
+) -> Iterator[Tokenized]:
     """An answer joins the sequence before it if its prompt begins with that sequence, and else starts a new one."""
     turns = supervised_turns(conversation)
     if last_only:
         turns = turns[-1:]
+    if len(turns) > 1:
+        require_few_messages(conversation)
+        require_short_messages(conversation.messages[: turns[-1] + 1])
     encoder = _ExchangeEncoder(template)
-    sequences: list[Tokenized] = []
+    sequence = None
     for turn in turns:
         exchange = render_exchange(conversation, turn, template, counts)
         if exchange is None:
             continue
         prompt_ids, answer_ids = encoder.encode(exchange)
-        mask = []
-        if sequences and prompt_ids[: len(sequences[-1].input_ids)] == sequences[-1].input_ids:
-            mask = sequences.pop().loss_mask
+        mask: list[bool] = []
+        if sequence and prompt_ids[: len(sequence.input_ids)] == sequence.input_ids:
+            mask = sequence.loss_mask
+        elif sequence:
+            yield sequence
         mask += [False] * (len(prompt_ids) - len(mask))
         mask += [True] * len(answer_ids)
-        sequences.append(Tokenized(prompt_ids + answer_ids, mask))
-    return sequences
+        sequence = Tokenized(prompt_ids + answer_ids, mask)
+    if sequence:
+        yield sequence
 
 
 def _cut(sequence: Tokenized, max_length: int, counts: Counts) -> Tokens | None:
@@ -88,7 +99,7 @@ def _cut(sequence: Tokenized, max_length: int, counts: Counts) -> Tokens | None:
     if lost:
         counts.truncated += 1
     counts.answer_tokens += mask.count(True) - lost
-    return Tokens(np.array(sequence.input_ids[:length], WORD), np.frombuffer(mask, bool, length))
+    return Tokens(np.array(sequence.input_ids[:length], WORD), np.frombuffer(mask[:length], bool))
 
 
 def _group(row: Conversation | Tokenized) -> int:
@@ -107,6 +118,7 @@ class _ExchangeEncoder:
         self.template = template
         self.known_text = ""  # ends in the end-of-turn token, after which tokenizing can pick up
         self.known_ids: list[int] = []
+        self.turn_ids: dict[str, list[int]] = {}  # by their text, for templates that render earlier answers anew
 
     def encode(self, exchange: Exchange) -> tuple[list[int], list[int]]:
         """The prompt's tokens and the answer's."""
@@ -128,9 +140,25 @@ class _ExchangeEncoder:
             self.known_ids = template.encode_recurring(self.known_text)  # often a system prompt that many rows share
         if self.known_ids[-1:] != [template.end_token]:
             return template.encode(prompt)
-        # The rest follows the end token once more, or a tokenizer might treat it as the start of a text.
-        rest = template.decode(self.known_ids[-1:]) + prompt.removeprefix(self.known_text)
-        return self.known_ids + template.encode(rest)[1:]
+        return self.known_ids + self._encode_rest(prompt.removeprefix(self.known_text))
+
+    def _encode_rest(self, text: str) -> list[int]:
+        """The tokens of text that follows the end-of-turn token."""
+        if len(text) < LONG_TEXT_CHARS:
+            return self._encode_after_end(text)
+        ids = []
+        *turns, rest = text.split(self.template.end_text)
+        for turn in turns:
+            if turn not in self.turn_ids:
+                self.turn_ids[turn] = self._encode_after_end(turn + self.template.end_text)
+            if self.turn_ids[turn][-1:] != [self.template.end_token]:
+                return self._encode_after_end(text)
+            ids += self.turn_ids[turn]
+        return ids + self._encode_after_end(rest)
+
+    def _encode_after_end(self, text: str) -> list[int]:
+        """The end token is put before the text once more, or a tokenizer might treat it as the start of a text."""
+        return self.template.encode(self.template.decode(self.known_ids[-1:]) + text)[1:]
 
     def _encode_seamlessly(self, exchange: Exchange) -> list[int] | None:
         """The answer's tokens when it is one text with its prompt. None if that changes the prompt's tokens, as a

@@ -1,127 +1,131 @@
-"""From what --data names to sources, each of which is one file or one data set, and to the container that reads it."""
+"""The kinds of source: a file, a data set on the Hub, and rows given in Python. Each has rows and a fingerprint."""
 
-import glob
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import pyarrow as pa
 
-from dflash_pipeline.common.cache.keys import LOCK
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.checksums import file_checksum
-from dflash_pipeline.common.target.hub import is_hub_name
+from dflash_pipeline.common.storage.checksums import checksum, file_checksum
 
-from .containers.arrow_tables import arrow_rows, load_data_set, parquet_rows, table_rows
+from .columns import Renames
+from .containers.arrow_tables import arrow_rows, data_set_rows, load_data_set, parquet_rows
 from .containers.content import BrokenFile, Found
-from .containers.csv_files import KnownColumns, csv_rows
+from .containers.csv_files import csv_rows
 from .containers.json_files import json_rows
+from .containers.python_rows import python_rows
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
-SIDE_FILES = ("dataset_info.json", "dataset_infos.json", ".state.json", ".rejected.jsonl")
 
 
 @dataclass(frozen=True)
-class Source:
+class FileSource:
     name: str
-    on_hub: bool = False
+    encoding: str
+    renames: Renames
 
-    def rows(self, encoding: str, known_columns: KnownColumns) -> Iterator[Found]:
-        suffix = _suffix(self.name)
-        try:
-            if self.on_hub:
-                yield from table_rows(load_data_set(self.name))
-            elif suffix == ".parquet":
-                yield from parquet_rows(self.name)
+    def rows(self) -> Iterator[Found]:
+        suffix = container_suffix(self.name)
+        with _reading(self.name):
+            if suffix == ".parquet":
+                yield from parquet_rows(self.name, self.renames.is_read)
             elif suffix == ".arrow":
-                yield from arrow_rows(self.name)
+                yield from arrow_rows(self.name, self.renames.is_read)
             elif suffix in (".csv", ".tsv"):
-                with self._open_text(encoding) as text:
-                    yield from csv_rows(text, known_columns)
+                with self._open_text() as text:
+                    yield from csv_rows(text, self.renames.count_known)
             else:
-                with self._open_text(encoding) as text:
+                with self._open_text() as text:
                     yield from json_rows(text)
-        except UnicodeError as error:
-            raise UserError(f"Cannot read {self.name}: {error}. Check --encoding.") from error
-        except (OSError, pa.ArrowException, BrokenFile) as error:
-            raise UserError(f"Cannot read {self.name}: {error}") from error
 
     def fingerprint(self) -> str:
-        if self.on_hub:
-            return load_data_set(self.name)._fingerprint
-        return file_checksum(Path(self.name))
+        with _reading(self.name):
+            return file_checksum(Path(self.name))
 
-    def _open_text(self, encoding: str) -> TextIO:
+    @contextmanager
+    def _open_text(self) -> Iterator[TextIO]:
         """A byte order mark wins over `encoding`. Bytes that are not text become lone surrogates, for which their row
         alone is rejected.
         """
         compression = COMPRESSIONS.get(Path(self.name).suffix.lower())
         binary = io.BufferedReader(pa.input_stream(self.name, compression))
         marked = json.detect_encoding(binary.peek(4)[:4])  # "utf-8" if there is no mark
-        return io.TextIOWrapper(binary, encoding if marked == "utf-8" else marked, errors="surrogateescape")
+        try:
+            with io.TextIOWrapper(binary, self.encoding if marked == "utf-8" else marked, "surrogateescape") as text:
+                yield text
+        except UnicodeError as error:
+            raise UserError(f"Cannot read {self.name}: {error}. Check --encoding.") from error
 
 
-def find_sources(locations: Sequence[str]) -> list[Source]:
-    return [source for location in locations for source in _sources_at(location)]
+@dataclass(frozen=True)
+class HubSource:
+    name: str  # name[:config[:split]]
+    renames: Renames
+
+    def rows(self) -> Iterator[Found]:
+        with _reading(self.name):
+            yield from data_set_rows(load_data_set(self.name), self.renames.is_read)
+
+    def fingerprint(self) -> str:
+        return load_data_set(self.name)._fingerprint
 
 
-def _sources_at(location: str) -> list[Source]:
-    path = Path(location).expanduser()
-    if path.is_file():
-        return [Source(str(path))]
-    if path.is_dir():
-        sources = _sources_in_folder(path)
-    elif path.exists():
-        raise UserError(
-            f"{location} is not a regular file. The data is read more than once, so save it to a file first."
-        )
-    else:
-        sources = _sources_matching(str(path))
-    if sources:
-        return sources
-    looks_like_a_path = _suffix(location) in SUFFIXES or path.parent.exists()
-    if is_hub_name(location.partition(":")[0]) and not looks_like_a_path:
-        return [Source(location, on_hub=True)]
-    raise UserError(
-        f"Found no data at {location}. Give a file ({', '.join(SUFFIXES)}), a folder, a glob or a Hub name."
-    )
+@dataclass(frozen=True)
+class DatasetSource:
+    """A `datasets.Dataset`. Its own fingerprint is random after some transforms, so its rows are read for one."""
+
+    name: str
+    data_set: Any
+    renames: Renames
+
+    def rows(self) -> Iterator[Found]:
+        with _reading(self.name):
+            tabled = data_set_rows(self.data_set, self.renames.is_read)
+            yield from python_rows((found.content for found in tabled), self.renames.is_read)
+
+    def fingerprint(self) -> str:
+        return _fingerprint_of(self.rows())
 
 
-def _sources_in_folder(folder: Path) -> list[Source]:
-    if (folder / "dataset_dict.json").is_file():
-        if not (folder / "train").is_dir():
-            raise UserError(f"{folder} holds several splits and none is named train. Point --data at one of them.")
-        return _sources_in_folder(folder / "train")
-    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():  # from save_to_disk
-        return [Source(str(file)) for file in sorted(folder.glob("data-*.arrow"))]
-    return _sources_matching(glob.escape(str(folder)) + "/**")
+@dataclass(frozen=True)
+class ListSource:
+    """A copy of the rows in a list, so the caller may go on to change them."""
+
+    name: str
+    found: tuple[Found, ...]
+
+    def rows(self) -> Iterator[Found]:
+        return iter(self.found)
+
+    def fingerprint(self) -> str:
+        return _fingerprint_of(self.rows())
 
 
-def _sources_matching(pattern: str) -> list[Source]:
-    sources = []
-    for match in sorted(glob.glob(pattern, recursive=True)):
-        if Path(match).is_file():
-            if _is_data(Path(match)):
-                sources.append(Source(match))
-        elif "**" not in pattern:  # which would have matched the folder's files by itself
-            sources += _sources_at(match)
-    return sources
+Source = FileSource | HubSource | DatasetSource | ListSource
 
 
-def _is_data(file: Path) -> bool:
-    """Whether a file that a search found is data, and not a description of data or part of a cache."""
-    if _suffix(file.name) not in SUFFIXES or file.name.endswith(SIDE_FILES):
-        return False
-    return not any((folder / LOCK).exists() for folder in file.parents)
-
-
-def _suffix(name: str) -> str:
+def container_suffix(name: str) -> str:
     """The one that tells the container: .jsonl for chats.jsonl.gz."""
     path = Path(name.lower())
     if path.suffix in COMPRESSIONS:
-        path = path.with_suffix("")
+        return Path(path.stem).suffix
     return path.suffix
+
+
+def _fingerprint_of(rows: Iterator[Found]) -> str:
+    return checksum(f"{found.content}\n".encode(errors="surrogatepass") for found in rows)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise UserError(f"Cannot read {name}: a part of it does not fit in memory.") from None
+    except (OSError, UnicodeError, pa.ArrowException, BrokenFile) as error:
+        raise UserError(f"Cannot read {name}: {error}") from error

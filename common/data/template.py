@@ -10,6 +10,7 @@ from dflash_pipeline.common.errors import RowError, UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 
 from .conversation import Conversation, Message
+from .limits import require_short_text
 from .values import require_unicode
 
 # What a template does is found out by rendering these, and looking for them in the text.
@@ -83,6 +84,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise RowError(f"the chat template failed ({error})") from None
         texts = rendered[0]
+        require_short_text(texts[0])
         return texts[0]
 
     def render_prompt(self, conversation: Conversation) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dflash_pipeline.common.errors import RowError
 
 from .conversation import Conversation, Message
+from .limits import require_short_text
 from .messages import parse_message
 from .template import ANSWER, QUESTION, ChatTemplate
 
@@ -44,14 +45,15 @@ class TranscriptParser:
         opening = max((opening for opening in self.openings if text.startswith(opening)), key=len, default=None)
         if opening is None or not all(transition.separator for transition in self.transitions.values()):
             raise RowError("the text column is not a conversation in the target's chat template")
+        require_short_text(text)
         role = self.openings[opening]
-        rest = text.removeprefix(opening)
+        start = len(opening)
         messages = []
-        while self.transitions[role].separator in rest:
-            content, _, rest = rest.partition(self.transitions[role].separator)
-            messages.append(parse_message({"role": role, "content": content}))
+        while (end := text.find(self.transitions[role].separator, start)) >= 0:
+            messages.append(parse_message({"role": role, "content": text[start:end]}))
+            start = end + len(self.transitions[role].separator)
             role = self.transitions[role].next_role
-        last = self._last_message(role, rest)
+        last = self._last_message(role, text[start:])
         if last.content or last.reasoning:
             messages.append(last)
         self._require_whole_answers(messages)

@@ -12,6 +12,7 @@ from itertools import chain, islice
 
 import numpy as np
 
+from dflash_pipeline.common.data.containers.content import size_of
 from dflash_pipeline.common.data.counts import Counts
 from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.data.rejections import Rejection
@@ -52,8 +53,7 @@ def _row_batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
     chars = 0
     for row in rows:
         batch.append(row)
-        if isinstance(row.content, str):
-            chars += len(row.content)
+        chars += size_of(row.content)
         if len(batch) == BATCH_ROWS or chars > BATCH_CHARS:
             yield batch
             batch = []

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, repeat
 from typing import TextIO
 
 from dflash_pipeline.common.errors import RowError
 
-from .content import MAX_ROW_CHARS, BrokenFile, Content, Found
+from .content import MAX_ROW_CHARS, BrokenFile, Content, Found, too_large
 
 PIECE_CHARS = 1 << 20  # a longer line is read in several pieces
 BYTE_ORDER_MARK = "\ufeff"
@@ -18,19 +18,25 @@ CLOSING_BRACKET = {"{": ord("}"), "[": ord("]")}
 
 def json_rows(text: TextIO) -> Iterator[Found]:
     pieces = iter(lambda: text.readline(PIECE_CHARS), "")
-    head = []
-    first_lines = []  # without the blank ones
+    head: list[Iterable[str]] = []  # the pieces that are read here, with each run of blank lines as a count
+    first_lines: list[str] = []  # without the blank ones
+    blank_lines = 0
     for piece in pieces:
-        head.append(piece)
+        if piece.isspace() and piece.endswith("\n"):
+            blank_lines += 1
+            continue
+        head += [repeat("\n", blank_lines), [piece]]
+        blank_lines = 0
         if piece.strip():
             first_lines.append(piece.strip())
         if len(first_lines) == 2:
             break
     if not first_lines:
         return iter(())
+    all_pieces = chain(*head, repeat("\n", blank_lines), pieces)
     if _has_a_row_on_each_line(first_lines):
-        return _cut_at_newlines(chain(head, pieces))
-    return _BracketCutter().cut(chain(head, pieces))
+        return _cut_at_newlines(all_pieces)
+    return _BracketCutter().cut(all_pieces)
 
 
 def _has_a_row_on_each_line(first_lines: list[str]) -> bool:
@@ -54,7 +60,7 @@ class _RowText:
 
     def content(self) -> Content:
         if self.size > MAX_ROW_CHARS:
-            return RowError(f"the row is over {MAX_ROW_CHARS >> 20} MB")
+            return too_large()
         return "".join(self.parts).strip().lstrip(BYTE_ORDER_MARK)  # files that were joined have a mark each
 
 

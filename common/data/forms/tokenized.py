@@ -5,6 +5,7 @@ from typing import Any
 
 from dflash_pipeline.common.data.columns import Columns
 from dflash_pipeline.common.data.conversation import Tokenized
+from dflash_pipeline.common.data.limits import MAX_TOKENS
 from dflash_pipeline.common.data.values import as_list
 from dflash_pipeline.common.errors import RowError
 
@@ -15,6 +16,8 @@ def read(columns: Columns) -> Tokenized | None:
     if "input_ids" not in columns:
         return None
     ids = as_list(columns["input_ids"], "input_ids")
+    if len(ids) > MAX_TOKENS:
+        raise RowError(f"input_ids has over {MAX_TOKENS:,} tokens")
     mask = _loss_mask(columns, ids)
     if len(mask) != len(ids) or not all(type(token) is int for token in ids):
         raise RowError("input_ids must be integers, and as many as in loss_mask or labels")

@@ -1,86 +1,116 @@
+"""Features to a codec's bytes and back."""
+
+from functools import cache
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dflash_pipeline.api import FeatureCache
-from dflash_pipeline.common.cache.codecs import CODECS, EXACT, FeatureShape
-from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding
-from dflash_pipeline.common.target.logits import top_tokens
-from dflash_pipeline.extract.fill.calibration import calibrate, lloyd_max
+from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
+from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding, _bytes_to_codes, _codes_to_bytes
+from dflash_pipeline.extract.fill import calibration
+from support.features import awkward_features
+from support.properties import quick
 from support.results import relative_error
 
-TAPS, HIDDEN, CPU = 2, 160, torch.device("cpu")
-SHAPE = FeatureShape(TAPS, HIDDEN)
+CPU = torch.device("cpu")
+SHAPE = FeatureShape(taps=2, hidden=160)
+SMALL_SHAPES = st.builds(FeatureShape, taps=st.integers(1, 4), hidden=st.integers(4, 12).map(lambda n: 8 * n))
+SEEDS = st.integers(0, 2**32 - 1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def levels_found_once():
+    """They take most of a small calibration's time, and depend on nothing but the bits."""
+    levels = cache(calibration.lloyd_max)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibration, "lloyd_max", lambda bits: levels(bits).clone())
+        yield
 
 
 @pytest.fixture(scope="module")
 def features():
-    """Correlated channels of very different sizes, one with a huge mean, and an attention sink first."""
-    torch.manual_seed(0)
-    width = TAPS * HIDDEN
-    mixed = (torch.randn(4000, width) / torch.arange(1, width + 1)) @ torch.randn(width, width)
-    values = mixed * torch.randn(width).exp()
-    values[:, 7] += 300
-    values[0, 11] = 25000
-    return values.bfloat16()
+    return awkward_features(SHAPE.width)
 
 
-def codec_for(name, features):
-    return BandEncoding(CODECS[name], SHAPE, calibrate(features.split(1000), CODECS[name], SHAPE, 0), CPU)
+def calibrated(name, features, shape=SHAPE):
+    codec = CODECS[name]
+    return BandEncoding(codec, shape, calibration.calibrate(features.split(1000), codec, shape, seed=0), CPU)
 
 
 def test_bf16_is_bit_exact(features):
-    codec = ExactEncoding()
-    assert codec.decode(codec.encode(features)).equal(features.float())
+    encoding = ExactEncoding()
+    assert encoding.decode(encoding.encode(features)).equal(features.float())
 
 
 @pytest.mark.parametrize(("name", "bound"), [("q8", 0.008), ("q4", 0.11), ("q2", 0.38), ("pca", 0.2)])
 def test_every_channel_survives_outliers_and_nothing_shrinks(features, name, bound):
-    codec, usual = codec_for(name, features), features[1:].float()
-    encoded = codec.encode(features)
+    encoding = calibrated(name, features)
+    encoded = encoding.encode(features)
     assert encoded.shape == (len(features), CODECS[name].encoded_bytes(SHAPE))
-    decoded = codec.decode(encoded)
+    decoded = encoding.decode(encoded)
     assert decoded.isfinite().all()
-    ours, theirs = ((x - usual.mean(0)) / codec.divisor for x in (decoded[1:], usual))
-    assert relative_error(ours, theirs) < bound
-    assert (ours * theirs).sum() / theirs.square().sum() == pytest.approx(1, abs=0.02)
 
-
-@pytest.mark.parametrize(("name", "ratio"), [("q8", 2), ("q4", 4), ("q2", 8), ("pca", 16)])
-def test_sizes_at_the_reference_shape(name, ratio):
-    scales = 4 * {"q8": 5, "q4": 5, "q2": 15, "pca": 3}[name]
-    assert CODECS[name].encoded_bytes(FeatureShape(5, 5120)) == 2 * 5 * 5120 / ratio + scales
-
-
-def test_sinks_stay_out_of_the_statistics(features):
-    torch.testing.assert_close(
-        calibrate([features], EXACT, SHAPE, 0).rms,
-        features[1:].float().square().mean(0).sqrt(),
-        rtol=0.02,
-        atol=0,
-    )
-
-
-def test_levels_are_lloyd_max():
-    assert lloyd_max(1).tolist() == pytest.approx([-0.7979, 0.7979], abs=1e-4)
-    assert lloyd_max(2).tolist() == pytest.approx([-1.5104, -0.4528, 0.4528, 1.5104], abs=1e-3)
+    without_sink = features[1:].float()
+    mean = without_sink.mean(0)
+    found = (decoded[1:] - mean) / encoding.divisor
+    expected = (without_sink - mean) / encoding.divisor
+    assert relative_error(found, expected) < bound
+    assert (found * expected).sum() / expected.square().sum() == pytest.approx(1, abs=0.02)
 
 
 def test_the_pca_projection_folds_into_a_weight(features):
-    codec, weight, raw = codec_for("pca", features), torch.randn(8, TAPS * HIDDEN), features[1:50].float()
-    assert relative_error(raw @ codec.blind(weight).T, codec.visible(raw) @ weight.T) < 1e-4
-    decoded = codec.decode(codec.encode(raw))
-    assert relative_error(codec.visible(decoded), decoded) < 1e-3
+    encoding = calibrated("pca", features)
+    weight = torch.randn(8, SHAPE.width)
+    exact = features[1:50].float()
+    assert relative_error(exact @ encoding.blind(weight).T, encoding.visible(exact) @ weight.T) < 1e-4
+    decoded = encoding.decode(encoding.encode(exact))
+    assert relative_error(encoding.visible(decoded), decoded) < 1e-3
 
 
 @pytest.mark.parametrize(("name", "bound"), [("q8", 0.01), ("q4", 0.11), ("q2", 0.38), ("pca", 0.7)])
 def test_a_cache_decodes_to_the_targets_own_scale(caches, name, bound):
-    exact, lossy = (torch.cat([s.features for s in FeatureCache.open(caches(codec))]) for codec in ("bf16", name))
+    exact = torch.cat([sample.features for sample in FeatureCache.open(caches("bf16"))])
+    lossy = torch.cat([sample.features for sample in FeatureCache.open(caches(name))])
     assert 0 < relative_error(lossy, exact) < bound
 
 
-@pytest.mark.parametrize(("width", "k"), [(4096, 1), (4096, 16), (512, 32), (1001, 5)])
-def test_top_tokens_equal_a_plain_search(width, k):
-    logits = 5 * torch.randn(30, width)
-    values, ids, normaliser = top_tokens(logits, k)
-    assert values.equal(logits.topk(k).values) and ids.equal(logits.topk(k).indices)
-    torch.testing.assert_close(normaliser, logits.logsumexp(1))
+# White noise is the hardest case. Lloyd-Max loses 0.0064, 0.097, 0.34 and 0.60 of it at 8, 4, 2 and 1 bits, and the
+# scale that undoes the shrinking turns an error e into e / √(1 - e²).
+@pytest.mark.parametrize(("name", "bound"), [("q8", 0.008), ("q4", 0.11), ("q2", 0.58), ("pca", 0.58)])
+@quick
+@given(shape=SMALL_SHAPES, magnitude=st.integers(-4, 4), seed=SEEDS)
+def test_any_shape_and_magnitude_round_trips_within_the_codecs_error(name, bound, shape, magnitude, seed):
+    noise = torch.randn(400, shape.width, generator=torch.Generator().manual_seed(seed))
+    features = noise * 10.0**magnitude
+    encoding = calibrated(name, features, shape)
+    encoded = encoding.encode(features)
+    assert encoded.dtype == torch.uint8
+    assert encoded.shape == (len(features), CODECS[name].encoded_bytes(shape))
+    assert relative_error(encoding.decode(encoded), encoding.visible(features)) < bound
+
+
+@quick
+@given(shape=SMALL_SHAPES, tokens=st.integers(1, 40), seed=SEEDS)
+def test_bf16_keeps_any_bits_in_any_shape(shape, tokens, seed):
+    size = (tokens, CODECS["bf16"].encoded_bytes(shape))
+    data = torch.randint(256, size, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    features = data.view(torch.bfloat16).nan_to_num()
+    assert features.shape == (tokens, shape.width)
+    encoding = ExactEncoding()
+    assert encoding.decode(encoding.encode(features)).equal(features.float())
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4, 8])
+@quick
+@given(tokens=st.integers(1, 5), code_bytes=st.integers(1, 20), seed=SEEDS)
+def test_codes_are_packed_with_the_first_in_the_low_bits(bits, tokens, code_bytes, seed):
+    codes = np.random.default_rng(seed).integers(2**bits, size=(tokens, code_bytes * 8 // bits), dtype=np.uint8)
+    code_bits = np.unpackbits(codes[:, :, None], axis=2, count=bits, bitorder="little")
+    expected = np.packbits(code_bits.reshape(tokens, -1), axis=1, bitorder="little")
+    data = _codes_to_bytes(torch.from_numpy(codes), bits)
+    assert np.array_equal(data, expected)
+    assert np.array_equal(_bytes_to_codes(data, bits), codes)

@@ -1,0 +1,33 @@
+"""Finding a table's header, and its faulty rows."""
+
+import pytest
+
+from dflash_pipeline.api import UserError
+from support.rows import read
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "rows.csv"
+
+
+def test_a_line_of_text_is_not_taken_for_the_header(path):
+    path.write_text('prompt,completion\na,"Use\ninput, output, context\n"\nb,c\n')
+    assert [conversation.messages[0].content for _, conversation in read(path)] == ["a", "b"]
+
+
+def test_an_unclosed_quote_swallows_no_row_silently(path):
+    unclosed = 'prompt,completion\na,b\nc,"d\ne,f\ng,h\n'
+    path.write_text(unclosed)
+    assert [line for line, outcome in read(path) if "from line 3" in str(outcome)] == [3, 4, 5]
+    path.write_text(unclosed + 'i,"j\nk,l"\n')
+    with pytest.raises(UserError, match="between lines 3 and 6"):
+        read(path)
+
+
+def test_faults_name_their_line(path):
+    path.write_text('prompt,completion\n"a\nb",c\nx,y,z\nd,e\n"torn,f')
+    by_line = dict(read(path))
+    assert list(by_line) == [2, 4, 5, 6]
+    assert "3 and 2" in by_line[4]
+    assert "invalid CSV" in by_line[6]

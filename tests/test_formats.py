@@ -18,68 +18,103 @@ from support import ROOT
 from support.chats import read_rows
 from support.results import relative_error
 
+FIRST_CODECS = ("bf16", "q8", "q4", "q2", "pca")
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*.tar.xz")), ids=lambda path: path.name)
-def old(request, tmp_path):
+
+@pytest.fixture(scope="module", params=sorted(ROOT.glob("tests/fixtures/format-*.tar.xz")), ids=lambda path: path.name)
+def old(request, tmp_path_factory):
     """A cache of each codec with its decoded samples, and a run stopped at step 2 of 4 with what it should become."""
+    folder = tmp_path_factory.mktemp("old")
     with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return tmp_path
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def read_as_the_docs_say(folder, sample):
     """docs/cache-format.md, with stock zarr and nothing of ours."""
     group = zarr.open_group(folder, mode="r")
-    about, (length, shard, row, _, _) = group.attrs["dflash_cache"], group["index"][sample]
-    name = "validation" if sample < about["validation_samples"] else "features"
-    first = shard * about["shard_tokens"][name] + row
-    rows, hidden, taps = (
-        group[name][first : first + length],
-        about["target_config"]["hidden_size"],
-        len(about["layers"]),
-    )
-    words, data = rows[:, :4].copy().view("<u4")[:, 0], rows[:, 4 + 6 * about["top_k"] :]
-    if name == "validation" or about["codec"] == "bf16":
-        return words & 0x7FFFFFFF, words >> 31, (data.copy().view("<u2").astype("<u4") << 16).view("<f4")
-    tensors = safetensors.numpy.load_file(folder / "meta/calibration.safetensors")
-    count = sum(key.startswith("basis.") for key in tensors)
-    scales, at, total = data[:, : 4 * count].copy().view("<f4"), 4 * count, np.tile(tensors["offset"], (length, 1))
-    for band in range(count):
-        basis, levels = tensors[f"basis.{band}"].astype("f4"), tensors[f"levels.{band}"]
-        bits, start = len(levels).bit_length() - 1, 0 if about["codec"] == "pca" else band * taps // count * hidden
-        packed = data[:, at : (at := at + basis.shape[1] * bits // 8)]
-        codes = np.unpackbits(packed, axis=1, bitorder="little").reshape(length, -1, bits) @ (1 << np.arange(bits))
-        total[:, start : start + len(basis)] += scales[:, [band]] * (levels[codes] @ basis.T)
-    return words & 0x7FFFFFFF, words >> 31, total * tensors["divisor"]
+    manifest = group.attrs["dflash_cache"]
+    length, shard, offset, _source, _line = group["index"][sample]
+    array = "validation" if sample < manifest["validation_samples"] else "features"
+    first_entry = shard * manifest["shard_tokens"][array] + offset
+    entries = group[array][first_entry : first_entry + length]
+
+    words = entries[:, :4].copy().view("<u4")[:, 0]
+    encoded = entries[:, 4 + 6 * manifest["top_k"] :]
+    if array == "validation" or manifest["codec"] == "bf16":
+        features = (encoded.copy().view("<u2").astype("<u4") << 16).view("<f4")
+    else:
+        features = decode_bands(encoded, manifest, safetensors.numpy.load_file(folder / "meta/calibration.safetensors"))
+    return {"input_ids": words & 0x7FFFFFFF, "loss_mask": words >> 31, "features": features}
+
+
+def decode_bands(encoded, manifest, calibration):
+    tokens = len(encoded)
+    bands = sum(name.startswith("basis.") for name in calibration)
+    scales = encoded[:, : 4 * bands].copy().view("<f4")
+    unread = encoded[:, 4 * bands :]
+    standardised = np.tile(calibration["offset"], (tokens, 1))
+    for band in range(bands):
+        basis = calibration[f"basis.{band}"].astype("f4")
+        levels = calibration[f"levels.{band}"]
+        channels, directions = basis.shape
+        bits = len(levels).bit_length() - 1
+        code_bytes, unread = np.hsplit(unread, [directions * bits // 8])
+        code_bits = np.unpackbits(code_bytes, axis=1, bitorder="little").reshape(tokens, directions, bits)
+        codes = code_bits @ (1 << np.arange(bits))
+        first_channel = 0
+        if manifest["codec"] != "pca":
+            tap = band * len(manifest["layers"]) // bands
+            first_channel = tap * manifest["target_config"]["hidden_size"]
+        standardised[:, first_channel : first_channel + channels] += scales[:, [band]] * (levels[codes] @ basis.T)
+    return standardised * calibration["divisor"]
 
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_caches(old, codec):
-    cache, expected = FeatureCache.open(old / codec), safetensors.torch.load_file(old / f"{codec}.safetensors")
+    if codec not in FIRST_CODECS and not (old / codec).exists():
+        pytest.skip("the codec is newer than this format")
     assert inspect(old / codec, verify=True, sample=0).complete
-    by_the_docs = zip(*(read_as_the_docs_say(old / codec, sample) for sample in range(len(cache))))
-    for name, parts in zip(("input_ids", "loss_mask", "features"), by_the_docs):
-        for found in (torch.cat([getattr(sample, name) for sample in cache]), torch.tensor(np.concatenate(parts))):
-            assert relative_error(found, expected[name]) < 1e-5
+    expected = safetensors.torch.load_file(old / f"{codec}.safetensors")
+    by_our_reader = list(FeatureCache.open(old / codec))
+    by_the_docs = [read_as_the_docs_say(old / codec, sample) for sample in range(len(by_our_reader))]
+    for name in ("input_ids", "loss_mask", "features"):
+        ours = torch.cat([getattr(sample, name) for sample in by_our_reader])
+        assert relative_error(ours, expected[name]) < 1e-5
+        documented = torch.tensor(np.concatenate([sample[name] for sample in by_the_docs]))
+        assert relative_error(documented, expected[name]) < 1e-5
 
 
-def test_a_checkpoint_exports_and_resumes(old):
-    export(old / "run", old / "exported")
-    ours, expected = (SavedDrafter.open(old / name) for name in ("exported", "drafter"))
-    assert ours.config == expected.config and all(ours.tensor(n).equal(expected.tensor(n)) for n in expected.places)
+def test_a_checkpoint_exports(old, tmp_path):
+    export(old / "run", tmp_path / "exported")
+    exported = SavedDrafter.open(tmp_path / "exported")
+    expected = SavedDrafter.open(old / "drafter")
+    assert exported.config == expected.config
+    for name in expected.places:
+        assert exported.tensor(name).equal(expected.tensor(name)), name
+
+
+def test_a_checkpoint_resumes(old, tmp_path):
+    run = shutil.copytree(old / "run", tmp_path / "run")
     options = json.loads((old / "options.json").read_text())
-    train(TrainSettings(cache=[old / "q8"], out=old / "run", **options))
-    losses = [row["loss"] for row in read_rows(old / "run/metrics.jsonl")]
+    train(TrainSettings(cache=[old / "q8"], out=run, **options))
+    losses = [figures["loss"] for figures in read_rows(run / "metrics.jsonl")]
     assert losses == pytest.approx(json.loads((old / "losses.json").read_text()), rel=1e-3)
 
 
-def test_a_newer_format_asks_for_an_upgrade(tmp_path, cache, run):
-    root = shutil.copytree(cache, tmp_path / "cache") / "zarr.json"
-    state = next(shutil.copytree(run, tmp_path / "run").glob("checkpoints/*/state.json"))
-    for path, use in (
-        (root, lambda: inspect(tmp_path / "cache")),
-        (state, lambda: export(tmp_path / "run", tmp_path / "d")),
-    ):
-        path.write_text(path.read_text().replace('"version": 1', '"version": 99'))
-        with pytest.raises(UserError, match=r"format 99\. Upgrade"):
-            use()
+def raise_version(path):
+    path.write_text(path.read_text().replace('"version": 1', '"version": 99'))
+
+
+def test_a_newer_cache_asks_for_an_upgrade(tmp_path, cache):
+    newer = shutil.copytree(cache, tmp_path / "cache")
+    raise_version(newer / "zarr.json")
+    with pytest.raises(UserError, match=r"format 99\. Upgrade"):
+        inspect(newer)
+
+
+def test_a_newer_checkpoint_asks_for_an_upgrade(tmp_path, run):
+    newer = shutil.copytree(run, tmp_path / "run")
+    raise_version(next(newer.glob("checkpoints/*/state.json")))
+    with pytest.raises(UserError, match=r"format 99\. Upgrade"):
+        export(newer, tmp_path / "drafter")

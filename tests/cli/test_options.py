@@ -1,0 +1,45 @@
+"""--config."""
+
+import json
+
+import pytest
+
+from support.commands import dflash
+
+JOB = """
+[extract]
+target = "{target}"
+data = "{data}"
+layers = [0, 2]
+max_size = "1kB"
+dry-run = true
+limit = 5
+"""
+
+
+def test_flags_win_over_the_config(tmp_path, target, data):
+    config = tmp_path / "job.toml"
+    config.write_text(JOB.format(target=target, data=data))
+    flags = ["--cache", tmp_path / "cache", "--codec", "q4", "--limit", 7, "--json"]
+    summary = json.loads(dflash("extract", "--config", config, *flags).stdout)
+    assert summary["layers"] == [0, 2]
+    assert not summary["complete"]
+    assert summary["codec"] == "q4"  # which overrules its alternative, max_size
+    assert summary["samples"] == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train]\nblok-size = 4", "unknown key blok-size. Did you mean block-size?"),
+        ("[trian]\nsteps = 4", "Did you mean train?"),
+        ("steps = 4", "not the table of a command"),
+        ("[train]\nsteps = 1.5", "not a valid integer"),
+        ("[train", "TOML"),
+    ],
+)
+def test_a_faulty_config_is_refused(tmp_path, text, message):
+    (tmp_path / "job.toml").write_text(text)
+    result = dflash("extract", "--config", tmp_path / "job.toml")
+    assert result.exit_code == 1
+    assert message in result.stderr

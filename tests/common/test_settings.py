@@ -1,0 +1,28 @@
+"""What every command on chat data takes."""
+
+import pytest
+
+from dflash_pipeline.api import ExtractSettings, TrainSettings, UserError
+from dflash_pipeline.common.settings import DataSettings
+
+
+def with_encoding(name):
+    return DataSettings(target="unused", data="unused", encoding=name)
+
+
+@pytest.mark.parametrize("name", ["klingon", "", "base64"])
+def test_what_is_not_a_text_encoding_is_refused(name):
+    with pytest.raises(UserError, match=f"--encoding '{name}' is not a text encoding"):
+        with_encoding(name)
+
+
+@pytest.mark.parametrize(("spelling", "usual"), [("UTF8", "utf-8"), ("Windows-1252", "cp1252")])
+def test_another_spelling_of_an_encoding_is_no_change(spelling, usual):
+    assert with_encoding(spelling).defining() == with_encoding(usual).defining()
+
+
+def test_a_choice_that_may_be_left_open_is_checked_too():
+    with pytest.raises(UserError, match=r"--codec must be one of bf16, .* not 'q6'"):
+        ExtractSettings(target="unused", data="unused", cache="unused", codec="q6")
+    with pytest.raises(UserError, match=r"--arch must be one of dflash, .* not 'eagle'"):
+        TrainSettings(cache="unused", out="unused", arch="eagle")

@@ -1,0 +1,41 @@
+"""Which samples are held out."""
+
+from dflash_pipeline.api import FeatureCache
+from support.chats import chat, read_rows, write_rows
+from support.commands import extract_to
+
+
+def held_out(folder):
+    """The features of each such sample, by its tokens."""
+    cache = FeatureCache.open(folder)
+    samples = [cache[sample] for sample in cache.held_out_samples]
+    return {tuple(sample.input_ids.tolist()): sample.features for sample in samples}
+
+
+def test_validation_is_exact_under_a_lossy_codec(caches):
+    exact = held_out(caches("bf16"))
+    lossy = held_out(caches("q2"))
+    assert len(exact) == 6
+    for tokens, features in exact.items():
+        assert lossy[tokens].equal(features)
+
+
+def test_validation_is_chosen_by_content_and_not_by_order_or_seed(tmp_path, caches, target, data):
+    reversed_data = write_rows(tmp_path / "reversed.jsonl", read_rows(data)[::-1])
+    extract_to(tmp_path / "cache", target, reversed_data, seed=5)
+    assert held_out(tmp_path / "cache").keys() == held_out(caches("bf16")).keys()
+
+
+def test_validation_is_capped(tmp_path, target, data):
+    extract_to(tmp_path, target, data, val_tokens=100)
+    assert 0 < sum(len(tokens) for tokens in held_out(tmp_path)) <= 100
+
+
+def test_answers_to_one_prompt_are_held_out_together(tmp_path, target):
+    questions = 10
+    rows = [chat(f"question {number % questions}", f"answer {number}") for number in range(40)]
+    extract_to(tmp_path / "cache", target, write_rows(tmp_path / "rows.jsonl", rows), val_fraction=0.2)
+    cache = FeatureCache.open(tmp_path / "cache")
+    assert len(cache.held_out_samples) == 8
+    held_out_questions = {(cache.origin(sample).line - 1) % questions for sample in cache.held_out_samples}
+    assert len(held_out_questions) == 2

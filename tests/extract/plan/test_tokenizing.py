@@ -1,0 +1,16 @@
+from dflash_pipeline.api import FeatureCache
+from dflash_pipeline.common.cache import arrays, reader
+from dflash_pipeline.extract.plan import tokenizing
+from support.commands import extract_to
+from support.results import files_of
+
+
+def test_planning_on_all_cores_and_in_many_chunks_gives_the_same_samples(tmp_path, cache, target, data, monkeypatch):
+    monkeypatch.setattr(tokenizing, "BATCH_ROWS", 4)
+    monkeypatch.setattr(tokenizing, "cores", lambda: 3)
+    for module in (arrays, reader):
+        monkeypatch.setattr(module, "TOKEN_CHUNK", 100)
+    extract_to(tmp_path, target, data)
+    assert len(list((tmp_path / "input_ids" / "c").iterdir())) > 10
+    assert files_of(tmp_path / "features") == files_of(cache / "features")
+    assert len(FeatureCache.open(tmp_path)) == 60

@@ -1,0 +1,25 @@
+import pytest
+
+from dflash_pipeline.common.data.conversation import Message
+from dflash_pipeline.extract.regenerate.generated_text import opens_thought, parse_answer
+from support.regenerating import TOOL_CALL
+from support.rows import template
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6"])
+def test_generated_reasoning_and_tool_calls_render_back_to_the_same_text(name):
+    chosen = template(name)
+    question = Message("user", "Rain?")
+    prompt = chosen.render([question], prompt=True)
+    whole = chosen.render([question, Message("assistant", "Checking.", "I need data.", (TOOL_CALL, TOOL_CALL))])
+    generated = whole.removeprefix(prompt).removesuffix(chosen.closing)
+    options = {"in_thought": opens_thought(prompt), "has_tools": True}
+
+    parsed = parse_answer(generated, cut_off=False, **options)
+    assert parsed.content == "Checking."
+    assert parsed.reasoning == "I need data."
+    assert len(parsed.tool_calls) == 2
+    assert chosen.render([question, parsed]) == whole
+
+    cut = parse_answer(generated.partition(" data")[0], cut_off=True, **options)
+    assert cut == Message("assistant", content="", reasoning="I need", cut_off=True)

@@ -16,6 +16,10 @@ class Unreachable(UserError):
     """A file could not be read or written. That says nothing of whether it is there, or sound."""
 
 
+class LeaseLost(UserError):
+    """Another command has taken over the bucket's folder, so this one may write no more."""
+
+
 class RowError(Exception):
     """One row of the data is unusable. The other rows go on."""
 

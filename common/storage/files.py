@@ -113,10 +113,14 @@ def sizes_below(folder: Path | str) -> dict[str, int]:
     return sizes
 
 
-def free_bytes(path: Path) -> int:
-    """On the disk where `path` is, or would be made."""
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the folder below which it would be made."""
     path = path.absolute()
-    nearest = next(place for place in (path, *path.parents) if exists(place))
+    return next(place for place in (path, *path.parents) if exists(place))
+
+
+def free_bytes(path: Path) -> int:
+    nearest = nearest_existing(path)
     with reading(nearest):
         return retried(lambda: shutil.disk_usage(nearest).free)
 
@@ -129,7 +133,6 @@ def read_file(path: Path) -> bytes:
 def stream(path: Path) -> Iterator[Bytes]:
     """The file's bytes in pieces. After an error it goes on from where it was."""
     with reading(path), closing(OpenFile(path)) as file:
-        file.fill([], 0)
         opened = file.version
         for offset in range(0, opened.size, READ_BYTES):
             piece = bytearray(min(READ_BYTES, opened.size - offset))

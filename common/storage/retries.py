@@ -1,15 +1,19 @@
 """Trying again after an error that may pass, as network disks and buckets give."""
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 import tenacity
 
 T = TypeVar("T")
 DISK_WAITS: Sequence[float] = (0.1, 0.5, 1, 2, 4, 8, 15)  # in seconds. The first two attempts have none between them.
+BUCKET_WAITS: Sequence[float] = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
+LONGEST_ASKED_WAIT = 600
 PASSING_ERRNOS = {
     errno.EAGAIN,
     errno.EBUSY,
@@ -62,3 +66,12 @@ def retried(action: Callable[[], T]) -> T:
         reraise=True,
     )
     return retrying(action)
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """For how many seconds a server asks to be left alone. The header holds either a number or a date."""
+    text = headers.get("retry-after", "")
+    seconds = 0.0
+    with suppress(ValueError, OverflowError):
+        seconds = int(text) if text.isdigit() else parsedate_to_datetime(text).timestamp() - time.time()
+    return min(max(seconds, 0), LONGEST_ASKED_WAIT)

@@ -1,145 +1,147 @@
-"""A store on S3-compatible storage. The endpoint and keys come from the AWS_* environment variables."""
+"""A store on S3-compatible storage."""
 
-import os
-import threading
-import time
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from dflash_pipeline.common.errors import Unreachable, UserError, first_line
+from dflash_pipeline.common.errors import Unreachable, first_line
 
+from .bucket import Bucket, status_code
 from .files import Bytes
+from .lease import Lease, is_held
 from .open_file import FileVersion
 
-LEASE_SECONDS = 15
+PART_BYTES = 5 << 20  # a longer file is uploaded in parts
+PAST_THE_END = 416  # the HTTP status
 
 
 class BucketStore:
+    """While it holds a lock, it and its pickled copies make sure of the lease before each change."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        has_instance_keys = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
-        if "AWS_ACCESS_KEY_ID" not in os.environ and not has_instance_keys:
-            raise UserError(f"There are no keys for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
-        with self._reaching():
-            self.client = S3Store.from_url(
-                self.url,
-                config={"endpoint": endpoint} if endpoint else None,
-                client_options={"allow_http": endpoint.startswith("http://"), "timeout": "600s"},
-            )
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        """Another process makes its own client, so that no key travels in a pickle."""
-        return BucketStore, (self.url,)
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseError as error:
-            raise Unreachable(
-                f"Cannot use {self.url}: {first_line(error)}\nCheck that the bucket exists, and "
-                "AWS_ENDPOINT_URL, AWS_REGION, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            ) from error
+        self._bucket = Bucket(self.url)
+        self._lease: Lease | None = None
 
     def stream(self, key: str) -> Iterator[bytes]:
-        with self._reaching():
-            yield from map(bytes, self.client.get(key).stream())
+        download = _Download(self.url, key)
+        while piece := self._bucket.call(key, download.next_piece):
+            yield piece
 
     def read_into(self, key: str, offset: int, groups: Sequence[Sequence[Bytes]]) -> Iterator[FileVersion]:
         """One request serves all the groups."""
         buffers = list(chain.from_iterable(groups))
-        data, version = self._read_range(key, offset, offset + sum(buffer.nbytes for buffer in buffers))
+        stop = offset + sum(buffer.nbytes for buffer in buffers)
+        data, version = self._bucket.call(key, lambda client: _read_range(client, key, offset, stop))
         for buffer in buffers:
             piece = data[: buffer.nbytes]
             buffer[: len(piece)] = piece
             data = data[buffer.nbytes :]
         yield from repeat(version, len(groups))
 
-    def _read_range(self, key: str, start: int, stop: int) -> tuple[np.ndarray, FileVersion]:
-        """As much of the range as the file has, and the file's version."""
-        with self._reaching():
-            try:
-                reply = self.client.get(key, options={"range": (start, stop)})
-            except BaseError:
-                version = _version(self.client.head(key))
-                if version.size <= start:
-                    return np.empty(0, np.uint8), version
-                raise
-            version = _version(reply.meta)
-            return np.frombuffer(memoryview(reply.bytes()), np.uint8), version
-
     def write(self, key: str, parts: Iterable[Bytes]) -> None:
-        with self._reaching():
-            self.client.put(key, b"".join(parts))
+        data = b"".join(parts)
+
+        def put(client: S3Store) -> None:
+            self._require_lease()
+            client.put(key, data, chunk_size=PART_BYTES)
+
+        try:
+            self._bucket.call(key, put, in_parts=len(data) > PART_BYTES)
+        except FileNotFoundError as error:  # of the bucket, or of an upload that the server has dropped
+            raise Unreachable(f"Cannot write {self.url}/{key}: {first_line(error)}") from error
 
     def exists(self, key: str) -> bool:
-        with self._reaching(), suppress(FileNotFoundError):
-            self.client.head(key)
+        with suppress(FileNotFoundError):
+            self._bucket.call(key, lambda client: client.head(key))
             return True
         return False
 
     def delete(self, key: str) -> None:
-        with self._reaching(), suppress(FileNotFoundError):
-            self.client.delete(key)
+        def delete(client: S3Store) -> None:
+            self._require_lease()
+            with suppress(FileNotFoundError):
+                client.delete(key)
+
+        self._bucket.call(key, delete)
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        with self._reaching():
-            return {entry["path"]: entry["size"] for page in self.client.list(folder or None) for entry in page}
+        def list_all(client: S3Store) -> dict[str, int]:
+            return {entry["path"]: entry["size"] for page in client.list(folder or None) for entry in page}
+
+        return self._bucket.call(folder, list_all, in_parts=True)
 
     def free_bytes(self) -> None:
         return None
 
     @contextmanager
     def lock(self, key: str, busy: str) -> Iterator[None]:
-        """A lease: its holder keeps rewriting the object, so one that stays unchanged was left by a dead process.
-
-        Releasing empties it. Like a folder's lock file it stays, and marks the place as a cache.
-        """
-        self._take_lease(key, busy)
-        released = threading.Event()
-        renewer = threading.Thread(target=self._renew_lease, args=[key, released], daemon=True)
-        renewer.start()
-        try:
-            yield
-        finally:
-            released.set()
-            renewer.join()
-            self.write(key, [])
+        lease = Lease(self._bucket, key)
+        with lease.held(busy):
+            self._lease = lease
+            try:
+                yield
+            finally:
+                self._lease = None
 
     def is_locked(self, key: str) -> bool:
-        with self._reaching(), suppress(FileNotFoundError):
-            lease = self.client.head(key)
-            return lease["size"] > 0 and time.time() - lease["last_modified"].timestamp() < LEASE_SECONDS
-        return False
+        return is_held(self._bucket, key)
 
-    def _take_lease(self, key: str, busy: str) -> None:
-        with self._reaching():
-            with suppress(AlreadyExistsError, PreconditionError):
-                self._write_lease(key, "create")
-                return
-            seen = self.client.head(key)
-            if seen["size"]:  # it was not released, so see whether anyone renews it
-                time.sleep(LEASE_SECONDS)
-            try:
-                self._write_lease(key, {"e_tag": seen["e_tag"]})
-            except (PreconditionError, FileNotFoundError):
-                raise UserError(busy) from None
+    def _require_lease(self) -> None:
+        """Before every attempt, since the lease may have been lost during the wait for this one."""
+        if self._lease:
+            self._lease.require()
 
-    def _renew_lease(self, key: str, released: threading.Event) -> None:
-        while not released.wait(LEASE_SECONDS / 5):
-            with suppress(BaseError):  # the next renewal may get through
-                self._write_lease(key, "overwrite")
 
-    def _write_lease(self, key: str, mode: Any) -> None:
-        self.client.put(key, uuid.uuid4().bytes, mode=mode)
+class _Download:
+    """A file that is read in pieces, and asked for again from where its body was cut off."""
+
+    def __init__(self, url: str, key: str) -> None:
+        self.url = url
+        self.key = key
+        self._offset = 0
+        self._version: FileVersion | None = None
+        self._pieces: Iterator | None = None
+
+    def next_piece(self, client: S3Store) -> bytes:
+        """Empty at the end."""
+        if self._version and self._offset == self._version.size:
+            return b""
+        pieces = self._pieces or self._request(client)
+        self._pieces = None  # until they prove to be unbroken
+        piece = bytes(next(pieces, b""))
+        self._pieces = pieces
+        self._offset += len(piece)
+        return piece
+
+    def _request(self, client: S3Store) -> Iterator:
+        options: Any = {"range": {"offset": self._offset}} if self._offset else None
+        reply = client.get(self.key, options=options)
+        version = _version(reply.meta)
+        if self._offset and version != self._version:
+            raise Unreachable(f"{self.url}/{self.key} changed while it was being read. Run the same command again.")
+        self._version = version
+        return iter(reply.stream())
+
+
+def _read_range(client: S3Store, key: str, start: int, stop: int) -> tuple[np.ndarray, FileVersion]:
+    """As much of the range as the file has."""
+    try:
+        reply = client.get(key, options={"range": (start, stop)})
+    except BaseError as error:
+        if status_code(error) not in (PAST_THE_END, None):
+            raise
+        version = _version(client.head(key))
+        if version.size > start:
+            raise
+        return np.empty(0, np.uint8), version
+    version = _version(reply.meta)
+    return np.frombuffer(memoryview(reply.bytes()), np.uint8), version
 
 
 def _version(meta: Any) -> FileVersion:

@@ -5,15 +5,15 @@ that to its workers.
 """
 
 import re
-from functools import cache
 from pathlib import Path
 
-from dflash_pipeline.common.errors import UserError, first_line
+from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage import files
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 COMMIT = r"[0-9a-f]{40}"
+_snapshots: dict[tuple[str, str | None, bool], Path] = {}
 
 
 def is_hub_name(name: str) -> bool:
@@ -64,16 +64,23 @@ def _as_pin(name: str) -> re.Match[str] | None:
     return pin if pin and not files.exists(name) else None
 
 
-@cache
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    """The snapshot's folder, which is named after its commit. Offline, it is the one that was fetched last."""
+    """The snapshot's folder, which is named after its commit. A branch is looked up only once in a process."""
+    if (name, revision, weights) not in _snapshots:
+        folder = _fetch(name, revision, weights)
+        _snapshots[name, revision, weights] = folder
+        _snapshots[name, folder.name, weights] = folder
+    return _snapshots[name, revision, weights]
+
+
+def _fetch(name: str, revision: str | None, weights: bool) -> Path:
+    """Offline, a branch means the commit that it had when it was last fetched."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import RepositoryNotFoundError
 
     patterns = [*SMALL_FILES, "*.safetensors"] if weights else SMALL_FILES
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except RepositoryNotFoundError as error:  # also of a gated or private model. Its last lines say how to get in.
-        raise UserError(f"{name} is not a folder, and the Hub did not supply it:\n{error}") from error
     except Exception as error:  # the Hub's errors and its HTTP client's have no common base
-        raise UserError(f"{name} is not a folder, and the Hub did not supply it: {first_line(error)}") from error
+        wanted = "it" if revision is None else f"its revision {revision}"
+        # The error is given whole, because for a gated or private model the remedy is in its last lines.
+        raise UserError(f"{name} is not a folder, and the Hub did not supply {wanted}: {error}") from error

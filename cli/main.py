@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -9,8 +10,9 @@ from typing import Any, TypeVar
 
 import click
 
-from dflash_pipeline.common.console import quiet_libraries
+from dflash_pipeline.common.console import quiet_libraries, say
 from dflash_pipeline.common.errors import Interrupted, UserError
+from dflash_pipeline.common.printable import printable
 from dflash_pipeline.common.settings import DEVICES_HELP
 from dflash_pipeline.common.workers.ranks import is_leader
 from dflash_pipeline.extract.regenerate.settings import RegenerateSettings
@@ -33,11 +35,13 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except Interrupted as stop:
-            click.echo(str(stop), err=True)
+            say(str(stop))
         except KeyboardInterrupt:
-            click.echo("\nStopped. The same command resumes.", err=True)
+            say("\nStopped. The same command resumes.")
         except UserError as error:
             raise click.ClickException(str(error)) from None
+        except click.UsageError as error:  # it may quote a file's name that the shell expanded
+            raise click.UsageError(printable(error.format_message()), error.ctx) from None
         sys.exit(INTERRUPTED)
 
 
@@ -46,6 +50,12 @@ class Commands(click.Group):
 def main() -> None:
     """Train DFlash drafters for speculative decoding. Running a command again resumes it."""
     quiet_libraries()
+    sys.excepthook = _print_traceback
+
+
+def _print_traceback(_kind: type, error: BaseException, _frames: Any) -> None:
+    """An error that nobody foresaw may quote the data too."""
+    say("".join(traceback.format_exception(error)).rstrip())
 
 
 def answer(call: Callable[[], T], describe: Callable[[T], None], as_json: bool) -> T:

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dflash_pipeline.common.console import human_size
+from dflash_pipeline.common.printable import printable
 
 if TYPE_CHECKING:
     from dflash_pipeline.common.cache.summary import CacheSummary, SampleText
@@ -35,10 +36,16 @@ RARE_COUNTS = {  # shown only if they are not zero
 }
 
 
+def _line(text: str) -> None:
+    click.echo(printable(text))
+
+
 def table(lines: Iterable[Line]) -> None:
     grid = Table.grid(padding=(0, 2))
     for line in lines:
-        grid.add_row(*(Text(cell, overflow="fold") for cell in line))  # as Text, so that nothing is taken for markup
+        grid.add_row(
+            *(Text(printable(cell), overflow="fold") for cell in line)
+        )  # as Text, so that nothing is taken for markup
     console = Console(width=None if sys.stdout.isatty() else UNLIMITED_WIDTH)
     with console.capture() as drawn:
         console.print(grid)
@@ -88,8 +95,9 @@ def _cache_state(summary: CacheSummary) -> str:
 
 
 def _sample(sample: SampleText) -> None:
-    click.echo(f"\n{sample.source}:{sample.line} (supervised tokens are in ⟦ ⟧)")
-    for text, supervised in sample.spans:
+    _line(f"\n{sample.source}:{sample.line} (supervised tokens are in ⟦ ⟧)")
+    for span, supervised in sample.spans:
+        text = printable(span)
         if supervised:
             text = click.style(f"⟦{text}⟧", fg="green", bold=True)
         click.echo(text, nl=False)
@@ -97,9 +105,9 @@ def _sample(sample: SampleText) -> None:
 
 
 def regenerated(result: Regenerated) -> None:
-    click.echo(f"{result.out} has {result.rows:,} conversations; {result.cut_off:,} end at --max-new-tokens.")
+    _line(f"{result.out} has {result.rows:,} conversations; {result.cut_off:,} end at --max-new-tokens.")
     if result.rejected:
-        click.echo(f"{result.rejected:,} rejected rows are listed in {result.out}.rejected.jsonl.")
+        _line(f"{result.rejected:,} rejected rows are listed in {result.out}.rejected.jsonl.")
 
 
 def trained(result: Trained) -> None:
@@ -119,16 +127,16 @@ def trained(result: Trained) -> None:
 def exported(result: Exported) -> None:
     final = result.acceptance_length
     initial = result.initial_acceptance_length
-    click.echo(f"The drafter of step {result.step:,} is in {result.drafter}.")
+    _line(f"The drafter of step {result.step:,} is in {result.drafter}.")
     if final is not None:
-        click.echo(f"Its validation acceptance length is {final:.3f}.")
+        _line(f"Its validation acceptance length is {final:.3f}.")
     if final is not None and initial is not None:
         verdict = f"Fine-tuning {'helped' if final > initial else 'did not help'}: step 0 had {initial:.3f}."
         if result.step == 0:
             verdict += " The drafter is exported unchanged; --pick last gives the last step's."
-        click.echo(verdict)
+        _line(verdict)
     for engine, command in result.commands.items():
-        click.echo(f"\n# {engine}\n{command}")
+        _line(f"\n# {engine}\n{command}")
 
 
 def evaluation(result: Evaluation) -> None:
@@ -161,10 +169,10 @@ def _cell(value: float | None, form: str = ".3f") -> str:
 
 
 def _divergences(drafter: DrafterResult) -> None:
-    click.echo(f"\n{drafter.drafter}: {len(drafter.divergences)} answers differ from plain decoding. Rounding in")
-    click.echo("bf16 explains logit margins up to about 0.25. The widest:")
+    _line(f"\n{drafter.drafter}: {len(drafter.divergences)} answers differ from plain decoding. Rounding in")
+    _line("bf16 explains logit margins up to about 0.25. The widest:")
     for found in sorted(drafter.divergences, key=lambda found: -found.margin)[:SHOWN_DIVERGENCES]:
-        click.echo(f"  {found.source}:{found.line}, token {found.position}: margin {found.margin:.3f}")
+        _line(f"  {found.source}:{found.line}, token {found.position}: margin {found.margin:.3f}")
 
 
 def diagnosis(result: Diagnosis) -> None:

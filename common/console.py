@@ -12,11 +12,13 @@ import rich.filesize
 import rich.progress
 from rich.console import Console
 
+from .printable import printable
+
 PLAIN_LINE_SECONDS = 30
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def quiet_libraries() -> None:
@@ -41,19 +43,19 @@ class Progress:
         self.began = time.monotonic()
         self.last_line = -math.inf
         self.bar = rich.progress.Progress(
-            rich.progress.TextColumn(title),
+            rich.progress.TextColumn("{task.fields[title]}", markup=False),
             rich.progress.BarColumn(None),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=Console(stderr=True),
             expand=True,
             redirect_stdout=False,
         )
-        self.task = self.bar.add_task("", total=total, completed=start)
+        self.task = self.bar.add_task("", total=total, completed=start, title=printable(title))
 
     def update(self, done: int, note: str = "") -> None:
         parts = [self._count(done), note, self._time_left(done)]
         text = ", ".join(part for part in parts if part)
-        self.bar.update(self.task, completed=done, description=text)
+        self.bar.update(self.task, completed=done, description=printable(text))
         line_is_due = done == self.total or time.monotonic() - self.last_line > PLAIN_LINE_SECONDS
         if self.plain_lines and line_is_due:
             say(f"{self.title}: {text}")

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .printable import printable
+
 
 class UserError(Exception):
     """Something is wrong with the input or the machine. The message gives the cause and the remedy."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Interrupted(UserError):

@@ -154,11 +154,12 @@ def evaluate(as_json: bool, **values: Any) -> None:
 
 @main.command()
 @click.option("--devices", help=DEVICES_HELP)
+@click.option("--folder", metavar="PATH", help="Also try this folder's write speed, room and locks.")
 @common_options
-def doctor(devices: str | None, as_json: bool) -> None:
-    """Check the versions, the fast kernels and the attention on each device."""
-    from .doctor import doctor
+def doctor(devices: str | None, folder: str | None, as_json: bool) -> None:
+    """Check the versions, the fast kernels, the attention on each device and a collective between them."""
+    from .doctor import doctor, fail
 
-    diagnosis = answer(lambda: doctor(devices=devices), show.diagnosis, as_json)
+    diagnosis = answer(lambda: doctor(devices=devices, folder=folder), show.diagnosis, as_json)
     if not diagnosis.ok:
-        raise UserError("The attention probe failed on some device, so training would too.")
+        fail()

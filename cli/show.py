@@ -176,6 +176,7 @@ def _divergences(drafter: DrafterResult) -> None:
 
 
 def diagnosis(result: Diagnosis) -> None:
-    for section in (result.versions, result.kernels, result.devices):
+    for section in (result.versions, result.kernels):
         table(section.items())
         click.echo()
+    table([*result.devices.items(), ("collective", result.collective), *result.folder.items()])

@@ -1,0 +1,1 @@
+"""What `dflash doctor` tries out. A probe never raises: whatever goes wrong is its finding."""

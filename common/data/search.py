@@ -14,6 +14,7 @@ from dflash_pipeline.common.storage import files
 from dflash_pipeline.common.target.hub import is_hub_name
 
 from .columns import Renames
+from .containers.arrow_tables import load_data_set
 from .containers.python_rows import python_rows
 from .patterns import paths_matching
 from .sources import DatasetSource, FileSource, HubSource, ListSource, Source, container_suffix
@@ -30,7 +31,7 @@ def find_sources(data: Sequence[Any], encoding: str, renames: Renames) -> list[S
         elif found := _files_at(item):
             sources += [FileSource(name, encoding, renames) for name in found]
         elif _names_a_data_set(item):
-            sources.append(HubSource(item, renames))
+            sources.append(HubSource(item, load_data_set(item), renames))
         else:
             raise UserError(
                 f"Found no data at {item}. Give a file ({', '.join(SUFFIXES)}), a folder, a glob or a Hub name."

@@ -14,7 +14,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import checksum, file_checksum
 
 from .columns import Renames
-from .containers.arrow_tables import arrow_rows, data_set_rows, load_data_set, parquet_rows
+from .containers.arrow_tables import arrow_rows, data_set_rows, parquet_rows
 from .containers.content import BrokenFile, Found
 from .containers.csv_files import csv_rows
 from .containers.json_files import json_rows
@@ -64,15 +64,18 @@ class FileSource:
 
 @dataclass(frozen=True)
 class HubSource:
+    """It is loaded once, so a command reads one version of it however its branch moves."""
+
     name: str  # name[:config[:split]]
+    data_set: Any
     renames: Renames
 
     def rows(self) -> Iterator[Found]:
         with _reading(self.name):
-            yield from data_set_rows(load_data_set(self.name), self.renames.is_read)
+            yield from data_set_rows(self.data_set, self.renames.is_read)
 
     def fingerprint(self) -> str:
-        return load_data_set(self.name)._fingerprint
+        return self.data_set._fingerprint
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from dflash_pipeline.common.data.conversation import THINK, Message
 from dflash_pipeline.common.data.messages import parse_message
 from dflash_pipeline.common.errors import RowError
 
-TOOL_CALL = re.compile(r"\s*<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)
+CALL = "<tool_call>"
+END_CALL = "</tool_call>"
 FUNCTION = re.compile(r"<function=(?P<name>[^>]+)>(?P<parameters>.*)</function>", re.DOTALL)
-PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+END_PARAMETER = "</parameter>"
 
 
 def opens_thought(prompt: str) -> bool:
@@ -28,21 +29,27 @@ def parse_answer(text: str, *, in_thought: bool, cut_off: bool, has_tools: bool)
 
 def _separate_tool_calls(message: Message) -> Message:
     """Only calls that end the answer count. A malformed one stays the text that the target wrote."""
-    first_call = TOOL_CALL.search(message.content)
-    if not first_call:
-        return message
-    if TOOL_CALL.sub("", message.content[first_call.start() :]).strip():
+    text, opening, rest = message.content.partition(CALL)
+    *pieces, tail = (opening + rest).split(END_CALL)
+    pieces = [piece.strip() for piece in pieces]
+    if not pieces or tail.strip() or not all(piece.startswith(CALL) for piece in pieces):
         return message
     try:
-        calls = [_tool_call(body) for body in TOOL_CALL.findall(message.content)]
+        calls = [_tool_call(piece.removeprefix(CALL).strip()) for piece in pieces]
         structured = parse_message({"role": "assistant", "tool_calls": calls})
-    except (ValueError, RowError):
+    except (ValueError, RecursionError, RowError):
         return message
-    return replace(message, content=message.content[: first_call.start()], tool_calls=structured.tool_calls)
+    return replace(message, content=text.rstrip(), tool_calls=structured.tool_calls)
 
 
 def _tool_call(body: str) -> Any:
     """Qwen3 writes a call as JSON, and Qwen3.5 as tags."""
-    if tagged := FUNCTION.fullmatch(body):
-        return {"name": tagged["name"], "arguments": dict(PARAMETER.findall(tagged["parameters"]))}
-    return json.loads(body)
+    tagged = FUNCTION.fullmatch(body)
+    if not tagged:
+        return json.loads(body)
+    arguments = {}
+    for piece in tagged["parameters"].split(END_PARAMETER)[:-1]:
+        name, closed, value = piece.partition("<parameter=")[2].partition(">")
+        if name and closed:
+            arguments[name] = value.removeprefix("\n").removesuffix("\n")
+    return {"name": tagged["name"], "arguments": arguments}

@@ -27,7 +27,7 @@ class _Question:
 def answer_locally(worker: Worker, task: Task, target: str, batch_size: int) -> None:
     model = load_model(target, worker.devices)
     decoder = BatchDecoder(model, stop_tokens(model, task.reader.template.end_token), task.sampling, batch_size)
-    rows = task.rows(task.unfinished[worker.rank :: worker.world])
+    rows = task.checked.again(task.unfinished[worker.rank :: worker.world])
     while batch := list(islice(rows, batch_size)):
         torch.manual_seed(task.seed_for(batch[0]))
         _rewrite_batch(batch, task, decoder)

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,12 @@ from dflash_pipeline.common.console import show_progress
 from dflash_pipeline.common.data.conversation import Conversation
 from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.data.rejections import Rejection, as_json_lines
-from dflash_pipeline.common.errors import RowError, UserError, refuse_changes
-from dflash_pipeline.common.settings import Definition
-from dflash_pipeline.common.storage.files import locked, write_atomic, writing
+from dflash_pipeline.common.errors import RowError, UserError
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.common.storage.retries import retried
 
 from . import journal
+from .state import Origin, State
 
 OTHER_CONTAINERS = (".gz", ".zst", ".csv", ".tsv", ".parquet", ".arrow")
 POLL_SECONDS = 1
@@ -27,7 +28,9 @@ class Output:
     path: Path
 
     def __post_init__(self) -> None:
-        if self.path.suffix in OTHER_CONTAINERS or self.path.is_dir():
+        with files.reading(self.path):
+            is_special = retried(lambda: self.path.exists() and not self.path.is_file())  # a folder, pipe or device
+        if self.path.suffix in OTHER_CONTAINERS or is_special:
             raise UserError(
                 f"--out is written as plain JSON Lines: give a file name that ends in .jsonl, not {self.path}."
             )
@@ -41,26 +44,36 @@ class Output:
         return Path(f"{self.path}.rejected.jsonl")
 
     def has_rows(self) -> bool:
-        return self.path.exists() and self.path.stat().st_size > 0
+        with suppress(FileNotFoundError), files.reading(self.path):
+            return retried(self.path.stat).st_size > 0
+        return False
 
     @contextmanager
-    def exclusive(self, definition: Definition, inputs: dict[str, str]) -> Iterator[None]:
-        """Locks the output, after checking that it is new or was begun with these settings and inputs."""
-        if self.has_rows() and not self.state_path.exists():
-            raise UserError(f"{self.path} exists, and `dflash regenerate` did not write it. Choose a new --out.")
-        with locked(Path(f"{self.path}.lock"), f"Another `dflash regenerate` is writing {self.path}."):
+    def exclusive(self, origin: Origin) -> Iterator[tuple[State, set[int]]]:
+        """Locks the output if it is new or was begun in the same way. Yields its state and its rows' numbers."""
+        self._require_own_files()
+        with files.locked(Path(f"{self.path}.lock"), f"Another `dflash regenerate` is writing {self.path}."):
+            state = State(self.state_path)
             if self.has_rows():
-                before = definition.implied | json.loads(self.state_path.read_bytes())
-                del before["limit"]  # rows are independent, so a pilot may grow
-                remedy = "Restore them to resume, or choose a new --out."
-                refuse_changes(str(self.path), before, definition.values | inputs, remedy)
-            write_atomic(self.state_path, [json.dumps(definition.to_json() | inputs).encode()])
-            with writing(self.path):
-                self.path.touch()
-            yield
+                contents = journal.read(self.path)
+                state.resume(origin, self.path)
+                journal.tidy(self.path, contents)
+                yield state, set(contents.places)
+            else:
+                state.begin(origin)
+                with files.writing(self.path):
+                    retried(self.path.touch)
+                yield state, set()
+
+    def _require_own_files(self) -> None:
+        state = State(self.state_path)
+        if self.has_rows() and not state.values:
+            raise UserError(f"{self.path} exists, and `dflash regenerate` did not write it. Choose a new --out.")
+        if files.exists(self.rejected_path):
+            self.rejections()
 
     def reset_rejections(self, rejections: Sequence[Rejection]) -> None:
-        write_atomic(self.rejected_path, [as_json_lines(rejections)])
+        files.write_atomic(self.rejected_path, [as_json_lines(rejections)])
 
     def add(self, reader: Reader, row: Row, result: Conversation | RowError) -> None:
         """Safe to call from several processes."""
@@ -70,26 +83,37 @@ class Output:
             origin = {"file": reader.sources[row.source].name, "line": row.line}
             journal.append(self.path, row.number, as_row(result) | {"origin": origin})
 
-    def finished_rows(self) -> set[int]:
-        return journal.recover(self.path)
+    def tidied(self) -> journal.Contents:
+        contents = journal.read(self.path)
+        journal.tidy(self.path, contents)
+        return contents
 
     def rejections(self) -> list[Rejection]:
-        with self.rejected_path.open() as file:
-            return [Rejection(row["file"], row["line"], row["reason"]) for row in map(json.loads, file)]
-
-    def count_cut_off(self) -> int:
-        with self.path.open() as file:
-            return sum("finish_reason" in json.loads(line)["messages"][-1] for line in file)
+        """Raises if the file holds anything else."""
+        *lines, unfinished = files.read_file(self.rejected_path).split(b"\n")
+        with suppress(ValueError, TypeError, RecursionError):
+            rejections = [_as_rejection(line) for line in lines]
+            if _is_torn_rejection(unfinished):
+                return rejections
+        raise UserError(
+            f"{self.rejected_path} holds something that `dflash regenerate` did not write. "
+            "Move it away, or choose a new --out."
+        )
 
     @contextmanager
     def showing_progress(self, total: int, start: int) -> Iterator[None]:
         """Counts the lines that the workers append."""
         ended = threading.Event()
-        size_before = self.path.stat().st_size
+        with files.reading(self.path):
+            size_before = retried(self.path.stat).st_size
 
         def watch() -> None:
             done = start
-            with self.path.open("rb") as file, show_progress("Regenerating", total, "rows", start) as progress:
+            with (
+                suppress(OSError),  # the job goes on without its count
+                self.path.open("rb") as file,
+                show_progress("Regenerating", total, "rows", start) as progress,
+            ):
                 file.seek(size_before)
                 is_last_look = False
                 while not is_last_look:
@@ -105,6 +129,17 @@ class Output:
         finally:
             ended.set()
             watcher.join()
+
+
+def _as_rejection(line: bytes) -> Rejection:
+    row = dict(json.loads(line))
+    row.pop("row", None)
+    return Rejection(**row)
+
+
+def _is_torn_rejection(text: bytes) -> bool:
+    """Whether this is empty, or as much as a killed command had appended."""
+    return journal.begins_like(b'{"row": 0, "file": "', text) and b'"}{' not in text
 
 
 def as_row(conversation: Conversation) -> dict[str, Any]:

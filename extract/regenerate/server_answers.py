@@ -21,12 +21,13 @@ class ServerAnswers:
         self.task = task
         self.servers = servers
         self.lock = threading.Lock()  # for everything below
-        self.rows = task.rows(task.unfinished)
+        self.rows = task.checked.again(task.unfinished)
         self.refused = 0
+        self.is_interrupted = False  # the output is no longer locked then, and nothing may be added to it
         self.failures: list[BaseException] = []
 
     def answer_all(self) -> None:
-        count = self.servers.options.concurrency * len(self.servers.options.urls)
+        count = min(self.servers.options.concurrency * len(self.servers.servers), len(self.task.unfinished))
         # Daemon threads, so that Ctrl-C need not wait for the requests in flight.
         threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count)]
         try:
@@ -35,6 +36,8 @@ class ServerAnswers:
             for thread in threads:
                 thread.join()
         except KeyboardInterrupt as interrupt:
+            with self.lock:
+                self.is_interrupted = True
             self.failures.append(interrupt)
         if self.failures:
             raise self.failures[0]
@@ -65,6 +68,8 @@ class ServerAnswers:
 
     def _finish(self, row: Row, result: Conversation | RowError) -> None:
         with self.lock:
+            if self.is_interrupted:
+                return
             self.task.finish(row, result)
             if isinstance(result, RowError):
                 self.refused += 1

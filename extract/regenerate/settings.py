@@ -16,9 +16,14 @@ class RegenerateSettings(DataSettings):
     batch_size: int = option("Conversations at once on each device. Halved if memory runs out.", 32, low=1, free=True)
     server: Sequence[str] = option("An OpenAI-compatible server to ask instead. Repeat for several.", (), free=True)
     served_name: str | None = option("The model's name on the servers. Default: --target.", None, free=True)
-    concurrency: int = option("Requests in flight to each server.", 32, low=1, free=True)
-    timeout: float = option("Seconds to wait for one answer from a server.", 600.0, low=0.001, free=True)
-    retries: int = option("Further tries of a request that every server fails.", 5, low=0, free=True)
+    concurrency: int = option("Requests in flight to each server.", 32, low=1, high=4096, free=True)
+    timeout: float = option("Seconds to wait for the whole of one answer from a server.", 600.0, low=0.001, free=True)
+    retries: int | None = option(
+        "Further tries of a request that every server fails. Default: 5, or 15 minutes of them for a busy server.",
+        None,
+        low=0,
+        free=True,
+    )
     api_key_env: str = option("The environment variable that holds the servers' key.", "OPENAI_API_KEY", free=True)
 
     def __post_init__(self) -> None:

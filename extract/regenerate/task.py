@@ -1,6 +1,5 @@
 """The work that is left of one `regenerate` command, whoever does it."""
 
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from dflash_pipeline.common.data.conversation import Conversation
@@ -8,20 +7,21 @@ from dflash_pipeline.common.data.reader import Reader, Row
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.target.decoder import Sampling
 
+from .checked_rows import CheckedRows
 from .output import Output
 
 
 @dataclass(frozen=True)
 class Task:
-    reader: Reader
+    checked: CheckedRows
     output: Output
     unfinished: list[int]  # the rows' numbers, in order
     sampling: Sampling
     seed: int
 
-    def rows(self, numbers: Collection[int]) -> Iterator[Row]:
-        wanted = set(numbers)
-        return (row for row in self.reader.rows() if row.number in wanted)
+    @property
+    def reader(self) -> Reader:
+        return self.checked.reader
 
     def seed_for(self, row: Row) -> int:
         return (self.seed * 1_000_003 + row.number) % 2**31

@@ -1,0 +1,83 @@
+"""HTTP requests that are bounded as a whole, in time and in size."""
+
+import asyncio
+import email.utils
+import json
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC
+from typing import Any
+
+import httpx
+
+MAX_REPLY_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    body: bytes
+    retry_after: float  # the seconds that the server asks to be left alone, or 0
+
+
+class HttpClient:
+    """Safe to call from many threads.
+
+    httpx's own timeouts are for each read, so a server that drips bytes would never meet them. Only a coroutine can be
+    stopped wherever it is, so the requests run on an event loop in a thread of its own.
+    """
+
+    def __init__(self, headers: dict[str, str], timeout: float) -> None:
+        self.timeout = timeout
+        headers = headers | {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        self.client = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits())
+        self.loop = asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
+
+    def post(self, url: httpx.URL, content: Any) -> Reply:
+        """Raises `httpx.HTTPError` if no whole reply comes."""
+        body = json.dumps(content).encode()
+        return asyncio.run_coroutine_threadsafe(self._post_in_time(url, body), self.loop).result()
+
+    def close(self) -> None:
+        """Requests in flight are cancelled."""
+        asyncio.run_coroutine_threadsafe(self._cancel_all(), self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+    async def _post_in_time(self, url: httpx.URL, body: bytes) -> Reply:
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await self._post(url, body)
+        except TimeoutError:
+            raise httpx.TimeoutException(f"no whole reply in {self.timeout:g} seconds") from None
+
+    async def _post(self, url: httpx.URL, body: bytes) -> Reply:
+        received = bytearray()
+        async with self.client.stream("POST", url, content=body) as response:
+            async for piece in response.aiter_bytes():
+                received += piece
+                if len(received) > MAX_REPLY_BYTES:
+                    raise httpx.HTTPError(f"the reply is over {MAX_REPLY_BYTES >> 20} MB")
+        return Reply(response.status_code, bytes(received), _seconds_to_wait(response.headers.get("Retry-After", "")))
+
+    async def _cancel_all(self) -> None:
+        requests = asyncio.all_tasks() - {asyncio.current_task()}
+        for request in requests:
+            request.cancel()
+        await asyncio.gather(*requests, return_exceptions=True)
+        await self.client.aclose()
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    with suppress(ValueError):
+        return max(0.0, float(retry_after))  # in this order, NaN gives 0
+    with suppress(ValueError, OverflowError):
+        date = email.utils.parsedate_to_datetime(retry_after)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
+    return 0.0

@@ -1,45 +1,22 @@
-"""--config."""
+"""An option that is given twice."""
 
 import json
 
 import pytest
 
-from support.commands import dflash
-
-JOB = """
-[extract]
-target = "{target}"
-data = "{data}"
-layers = [0, 2]
-max_size = "1kB"
-dry-run = true
-limit = 5
-"""
+from support.commands import dflash, extract_command
 
 
-def test_flags_win_over_the_config(tmp_path, target, data):
-    config = tmp_path / "job.toml"
-    config.write_text(JOB.format(target=target, data=data))
-    flags = ["--cache", tmp_path / "cache", "--codec", "q4", "--limit", 7, "--json"]
-    summary = json.loads(dflash("extract", "--config", config, *flags).stdout)
-    assert summary["layers"] == [0, 2]
-    assert not summary["complete"]
-    assert summary["codec"] == "q4"  # which overrules its alternative, max_size
-    assert summary["samples"] == 7
+@pytest.mark.parametrize(("command", "option"), [("eval", "--cache"), ("extract", "--like"), ("train", "--init")])
+def test_a_second_input_is_refused(command, option):
+    result = dflash(command, option, "a", option, "b")
+    assert result.exit_code == 2
+    assert f"{option} is given more than once (a, b)" in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("[train]\nblok-size = 4", "unknown key blok-size. Did you mean block-size?"),
-        ("[trian]\nsteps = 4", "Did you mean train?"),
-        ("steps = 4", "not the table of a command"),
-        ("[train]\nsteps = 1.5", "not a valid integer"),
-        ("[train", "TOML"),
-    ],
-)
-def test_a_faulty_config_is_refused(tmp_path, text, message):
-    (tmp_path / "job.toml").write_text(text)
-    result = dflash("extract", "--config", tmp_path / "job.toml")
-    assert result.exit_code == 1
-    assert message in result.stderr
+def test_any_other_value_is_overridden_with_a_note(tmp_path, target, data):
+    command = [*extract_command(tmp_path / "cache", target, data), "--dry-run", "--json"]
+    result = dflash(*command, "--limit", 5, "--limit=7", "--target", target)
+    assert json.loads(result.stdout)["samples"] == 7
+    assert "--limit is given 2 times. Only the last counts: 7" in result.stderr
+    assert "--target" not in result.stderr

@@ -23,3 +23,8 @@ def test_named_columns_win_over_those_with_known_names(name):
     pair = {"Problem": QUESTION, "solution": ANSWER}
     assert words(pair | rivals, name, renames=["prompt=problem", "answer=solution"]) == expected
     assert words({"chosen": SHORT} | rivals, name, renames=["conversations=chosen"]) == expected
+
+
+def test_one_column_cannot_have_two_names():
+    with pytest.raises(UserError, match="both as prompt and as completion"):
+        read("unused", column=["prompt=text", "completion=text"])

@@ -23,3 +23,12 @@ def test_generated_reasoning_and_tool_calls_render_back_to_the_same_text(name):
 
     cut = parse_answer(generated.partition(" data")[0], cut_off=True, **options)
     assert cut == Message("assistant", content="", reasoning="I need", cut_off=True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a" + "\n" * 200_000 + "b", "<tool_call>" * 50_000, f"<tool_call>{'[' * 100_000}</tool_call>"],
+    ids=["blank lines", "unclosed calls", "deep call"],
+)
+def test_a_degenerate_answer_stays_text(text):
+    assert parse_answer(text, in_thought=False, cut_off=False, has_tools=True) == Message("assistant", text)

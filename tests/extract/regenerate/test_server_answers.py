@@ -1,11 +1,7 @@
 """Answers from servers on loopback, which do as each test scripts them."""
 
-import json
 import threading
 import time
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -15,58 +11,15 @@ from support.chats import read_rows
 from support.processes import free_port
 from support.regenerating import conversations_in, regenerate_to, write_numbered_prompts
 from support.results import files_of
+from support.servers import answered, scripted_server
 from support.targets import template_source
 
 KEY = "secret-test-key"
 
 
-@dataclass(frozen=True)
-class Request:
-    path: str
-    authorization: str
-    body: dict
-
-    @property
-    def question(self):
-        return self.body["messages"][0]["content"]
-
-
-@contextmanager
-def scripted_server(reply):
-    """`reply(request)` gives the status and the body."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            content = self.rfile.read(int(self.headers["Content-Length"]))
-            status, body = reply(Request(self.path, self.headers["Authorization"], json.loads(content)))
-            with suppress(ConnectionError):  # the client may have given up
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(json.dumps(body).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
-
-
-def answered(finish_reason="stop", **message):
-    return 200, {"choices": [{"message": {"content": "yes"} | message, "finish_reason": finish_reason}]}
-
-
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out.jsonl"
 
 
 def test_servers_are_shared_retried_and_never_overloaded(tmp_path, out, target, monkeypatch):

@@ -1,9 +1,11 @@
 """Rows of Arrow tables: from Parquet files and from the Hub."""
 
 import json
+import tracemalloc
 
 import datasets
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
@@ -23,6 +25,7 @@ def test_a_hub_data_set_with_config_and_split(tmp_path, monkeypatch):
     load = datasets.load_dataset
 
     def from_folder(name, *arguments, **options):
+        assert options["trust_remote_code"] is False
         return load(str(tmp_path / name.removeprefix("owner/")), *arguments, cache_dir=tmp_path / "cache", **options)
 
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
@@ -50,3 +53,37 @@ def test_tools_in_parquet_do_not_get_each_others_keys(tmp_path):
 def test_json_does_not_go_through_arrow_which_would_turn_integers_into_floats(tmp_path):
     rows = [row_with_tool(days=1), row_with_tool(days=0.5, city="x")]
     assert_same_tools(write_rows(tmp_path / "rows.jsonl", rows), rows)
+
+
+WRITERS = {"rows.parquet": pyarrow.parquet.write_table, "rows.arrow": pyarrow.feather.write_feather}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_huge_column_that_no_form_reads_is_not_loaded(tmp_path, name):
+    table = pa.Table.from_pylist([row | {"image": bytes(10 << 20)} for row in TRICKY_ROWS])
+    WRITERS[name](table, tmp_path / name)
+    read(tmp_path / name)  # so that what is made only once is not counted
+    tracemalloc.start()
+    try:
+        assert_reads_as(TRICKY_ROWS, tmp_path / name)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 << 20
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_rows_without_known_columns_are_rejected_with_the_names_that_they_have(tmp_path, name):
+    WRITERS[name](pa.table({"problem": ["a"] * 20, "solution": ["b"] * 20}), tmp_path / name)
+    assert [reason[:40] for _, reason in read(tmp_path / name)] == ["no known columns among problem, solution"] * 20
+    assert_reads_as([{"prompt": "a"}] * 20, tmp_path / name, column="prompt=Problem")
+
+
+def test_a_huge_or_unreadable_value_costs_only_its_row(tmp_path):
+    dates = pa.array([None, None, 2**62], pa.timestamp("us"))
+    table = pa.table({"prompt": ["x" * (65 << 20), "a", "b"], "context": dates})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    huge, usual, dated = [outcome for _, outcome in read(tmp_path / "rows.parquet")]
+    assert "over 64 MB" in huge
+    assert usual.messages
+    assert "cannot be read" in dated

@@ -65,3 +65,18 @@ def test_huge_and_deep_rows_are_refused_in_bounded_memory(path, monkeypatch, lay
     assert "too deeply" in of_deep
     assert of_usual.messages
     assert peak < 12 * MEGABYTE
+
+
+@pytest.mark.parametrize("layout", ["{blank}{row}\n{row}", "{row}{blank}\n{row}", "[{blank}{row},\n{row}]"])
+def test_many_blank_lines_are_only_counted(path, layout):
+    path.write_text(layout.format(blank="\n" * 200_000, row=json.dumps(TRICKY_ROWS[0])))
+    (_, first), (line, second) = read(path)
+    assert first == second
+    assert line == 200_002
+
+
+def test_a_huge_integer_costs_only_its_row(path):
+    path.write_text(f'{{"prompt": {"9" * 1_000_000}}}\n{json.dumps(TRICKY_ROWS[0])}')
+    (_, reason), (_, conversation) = read(path)
+    assert "invalid JSON" in reason
+    assert conversation.messages

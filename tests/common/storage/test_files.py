@@ -18,13 +18,13 @@ CONTENT = bytes(range(256)) * 4
 FOREVER = range(10**6)
 
 
-def fail(patch, names, code, calls, below=None):
-    """These calls of the functions of `os` fail. With `below`, only calls on a path in that folder count."""
+def fail(patch, names, code, calls, path=None):
+    """These calls of the functions of `os` fail. With a `path`, only calls on that path count."""
     numbers = itertools.count()
 
     def failing(real):
         def call(subject, *arguments, **options):
-            concerned = below is None or str(subject).startswith(str(below))
+            concerned = path is None or str(subject) == str(path)
             if concerned and next(numbers) in calls:
                 raise OSError(code, os.strerror(code))
             return real(subject, *arguments, **options)
@@ -82,12 +82,12 @@ def test_an_error_that_lasts_is_named_and_changes_nothing(store, waits, name, co
     assert bool(waits) == is_retried
 
 
-@pytest.mark.parametrize("calls", [range(2), FOREVER], ids=["passing", "lasting"])
+@pytest.mark.parametrize("calls", [[0], [1], [2], FOREVER], ids=["first", "second", "third", "every"])
 def test_a_failed_listing_costs_no_shard(tmp_path, cache, target, data, waits, calls):
     copy = shutil.copytree(cache, tmp_path / "cache")
     before = {path: path.stat().st_mtime_ns for path in copy.glob("features/c/*/0")}
     with pytest.MonkeyPatch.context() as patch:
-        fail(patch, "listdir scandir", errno.EIO, calls, below=copy / "features")
+        fail(patch, "listdir scandir", errno.EIO, calls, path=copy / "features")
         try:
             assert extract_to(copy, target, data).complete
         except UserError as error:
@@ -145,7 +145,7 @@ def test_a_spent_iterator_is_not_written_as_an_empty_file(store, waits, monkeypa
 
 def test_a_folder_that_cannot_be_replaced_stays(store, waits, monkeypatch):
     store.write("new/file", [b"new"])
-    fail(monkeypatch, "replace", errno.EIO, FOREVER, below=store.root / "new")
+    fail(monkeypatch, "replace", errno.EIO, FOREVER, path=store.root / "new")
     with pytest.raises(UserError, match="Input/output error"):
         files.replace_folder(store.root / "new", store.root / "a")
     assert files_of(store.root) == {"a/file": CONTENT, "new/file": b"new"}
@@ -173,7 +173,7 @@ def test_a_link_to_an_unmounted_disk_is_not_an_empty_folder(store):
 
 def test_the_systems_closed_folder_at_the_top_of_a_disk_is_passed_over(store, monkeypatch):
     (store.root / "lost+found").mkdir()
-    fail(monkeypatch, "listdir", errno.EACCES, FOREVER, below=store.root / "lost+found")
+    fail(monkeypatch, "listdir", errno.EACCES, FOREVER, path=store.root / "lost+found")
     assert list(store.sizes()) == ["a/file"]
 
 

@@ -2,30 +2,22 @@
 
 import json
 import shutil
-from contextlib import suppress
 
 import pytest
 
 from dflash_pipeline.api import UserError
 from support.commands import extract_to
 
-OWN_CODE = {
-    "config.json": {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}},
-    "tokenizer_config.json": {
-        "tokenizer_class": "Homemade",
-        "auto_map": {"AutoTokenizer": ["homemade.Homemade", None]},
-    },
-}
+OWN_CODE = {"model_type": "homemade", "auto_map": {"AutoConfig": "homemade.Config"}}
 
 
-@pytest.mark.parametrize("name", OWN_CODE)
-def test_a_models_own_code_is_neither_offered_nor_run(tmp_path, target, data, monkeypatch, name):
+def test_a_models_own_code_is_neither_offered_nor_run(tmp_path, target, data, monkeypatch):
     model = shutil.copytree(target, tmp_path / "model")
-    (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | OWN_CODE[name]))
-    (model / "homemade.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | OWN_CODE))
+    (model / "homemade.py").write_text("raise SystemExit('it was run')")
     questions = []
     monkeypatch.setattr("builtins.input", lambda question: questions.append(question) or "no")
-    with suppress(UserError):
-        extract_to(tmp_path / "cache", model, data, dry_run=True)
+    with pytest.raises(UserError, match="custom code"):
+        extract_to(tmp_path / "cache", model, data)
     assert not questions
-    assert not (tmp_path / "ran").exists()

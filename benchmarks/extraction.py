@@ -28,6 +28,7 @@ from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.fill.batches import Batcher
 from dflash_pipeline.extract.fill.filler import Filler
 from dflash_pipeline.extract.fill.joined import ATTENTION, JoinedTarget
+from dflash_pipeline.extract.fill.soundness import Screening
 from dflash_pipeline.extract.fill.source import FeatureSource
 
 PLAIN_BATCH = 4
@@ -110,7 +111,8 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
     if profile:
         target = JoinedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
         target.compiled = True
-        filler = Filler(cache, FeatureSource(target), Batcher(cache.index, 0))
+        source = FeatureSource(target)
+        filler = Filler(cache, source, Batcher(cache.index, 0, lambda: None), Screening(cache, source, 0), 0)
         encoding = cache.encoding(device)
         print("tokens:", cache.index.lengths_of(PROFILED_SAMPLES).sum())
         print_profile(lambda: filler.compute(PROFILED_SAMPLES, encoding), calls=2)

@@ -12,14 +12,14 @@ import numpy as np
 from shapes import ragged_lengths, report
 
 from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
-from dflash_pipeline.common.cache.entries import EntryFormat
+from dflash_pipeline.common.cache.entry_fields import features_start
 from dflash_pipeline.common.cache.shard import CHUNK_ENTRIES, CRC_BYTES, Shard, in_whole_chunks
 from dflash_pipeline.common.storage.folder import FolderStore
 
 SHARDS = 4
 SAMPLES_IN_A_SHARD = 26
 ROUNDS = 5
-ENTRY_BYTES = EntryFormat(top_k=32).features_start + CODECS["q8"].encoded_bytes(FeatureShape(5, 5120))
+ENTRY_BYTES = features_start(top_k=32) + CODECS["q8"].encoded_bytes(FeatureShape(5, 5120))
 
 
 def evict(paths: Iterable[Path]) -> None:
@@ -38,7 +38,10 @@ def main(folder: str) -> None:
     for number, lengths in enumerate(ragged_lengths(SHARDS * SAMPLES_IN_A_SHARD).reshape(SHARDS, -1)):
         entries = in_whole_chunks(int(lengths.sum()))
         shard = Shard("features", number, range(0), entries, entries, ENTRY_BYTES)
-        store.write(shard.key, shard.file_parts(np.frombuffer(rng.bytes(entries * ENTRY_BYTES), np.uint8)))
+        store.write(
+            shard.key,
+            shard.file_parts(np.frombuffer(rng.bytes(entries * ENTRY_BYTES), np.uint8), bytes(shard.stamp_bytes)),
+        )
         samples += [(shard, int(start), int(length)) for start, length in zip(np.cumsum(lengths) - lengths, lengths)]
     samples = [samples[n] for n in rng.permutation(len(samples))]
     buffer = np.ones((4096, ENTRY_BYTES), np.uint8)

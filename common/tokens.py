@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
+import xxhash
 from tokenizers import Tokenizer
 
 WORD = np.dtype("<u4")  # a token as it is stored: its id, with the top bit set if it is supervised
@@ -25,6 +26,11 @@ class Tokens:
 
     def words(self) -> np.ndarray:
         return self.ids.astype(WORD) | (self.mask.astype(WORD) << SUPERVISED_BIT)
+
+    def prompt_key(self) -> int:
+        """A 64-bit hash of one sample's tokens before its first supervised one."""
+        prompt = self.ids[: self.mask.argmax()]
+        return xxhash.xxh3_64_intdigest(prompt.astype(WORD).tobytes())
 
     def spans(self, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
         """The text in pieces, each with whether it is supervised."""

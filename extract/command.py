@@ -1,49 +1,83 @@
 """`dflash extract`: plan the cache or check the one that is there, then have one worker for each device fill it."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 
-from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache import FeatureCache, keys
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.console import say
+from dflash_pipeline.common.status import reporting
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import run_workers
 from dflash_pipeline.common.workers.ranks import from_leader, is_leader, launched, world_size
 
-from .fill.progress import showing_progress
+from .fill.board import open_board
+from .fill.foreman import Foreman
 from .fill.worker import FillOptions, fill
+from .mend import MendRules, supply_calibration
 from .plan.forecast import forecast
-from .prepare import exclusive, prepare
+from .plan.planner import plan_new_cache
+from .prepare import delete_partial_files, exclusive, mended_cache, pending_shards
 from .resolve import resolve
 from .settings import ExtractSettings
 
 
+@dataclass(frozen=True)
+class _Work:
+    cache: FeatureCache
+    pending: list[int]  # places among the cache's shards
+    options: FillOptions
+
+
 def extract(settings: ExtractSettings) -> CacheSummary:
     """Fills the cache, or whatever it still lacks."""
-    store = open_store(settings.cache)
     if settings.dry_run:
-        return forecast(store, resolve(settings), settings.preview)
+        return forecast(open_store(settings.cache), resolve(settings), settings.preview)
     groups = device_groups(settings.devices, settings.gpus_per_target)
     with ExitStack() as held:
-
-        def claim_and_prepare() -> list[int] | None:
-            request = resolve(settings)
-            held.enter_context(exclusive(store))
-            return prepare(store, request, settings.verify)
-
-        pending = from_leader(claim_and_prepare)
-        if pending is None:
+        work = from_leader(lambda: _claim_and_prepare(settings, held))
+        if work is None:
             say("The cache is complete already.")
         else:
-            options = FillOptions(str(settings.target), settings.compile, settings.batch_tokens, settings.seed)
-            _fill(FeatureCache.open(settings.cache), pending, groups, options)
+            _fill(work, groups)
     return inspect(settings.cache)
 
 
-def _fill(cache: FeatureCache, pending: list[int], groups: list[list[str]], options: FillOptions) -> None:
+def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | None:
+    store = open_store(settings.cache)
+    request = resolve(settings)
+    held.enter_context(exclusive(store))
+    cache = mended_cache(store, request, MendRules(settings.verify, settings.rebuild_lost))
+    delete_partial_files(store)
+    held.enter_context(reporting(store, keys.BULLETIN))  # only now, so that a refusal leaves the cache untouched
+    if cache is None:
+        cache = FeatureCache(store, plan_new_cache(store, request))
+    supply_calibration(cache, request.like)
+    pending = pending_shards(cache)
+    if pending is None:
+        return None
+    options = FillOptions(
+        target=request.target,
+        compile=settings.compile,
+        batch_tokens=settings.batch_tokens,
+        seed=settings.seed,
+        max_set_aside=settings.max_set_aside,
+        stall_timeout=settings.stall_timeout,
+    )
+    return _Work(cache, pending, options)
+
+
+def _fill(work: _Work, groups: list[list[str]]) -> None:
     if not launched():  # no worker is started that would have nothing to do
-        groups = groups[: max(len(pending), 1)]
-    with ExitStack() as stack:
-        if is_leader():
-            stack.enter_context(showing_progress(cache, pending, world_size(groups)))
-        run_workers(fill, groups, cache, pending, options)
+        groups = groups[: max(len(work.pending), 1)]
+    world = world_size(groups)
+    board = open_board(world)
+    if not is_leader():
+        run_workers(fill, groups, work.cache, work.pending, work.options, board)
+        return
+    foreman = Foreman(work.cache, work.pending, board, world, work.options.stall_timeout)
+    with foreman.overseeing():
+        run_workers(fill, groups, work.cache, work.pending, work.options, board, dismissed=foreman.dismissed)
+    if foreman.dismissed:
+        delete_partial_files(work.cache.store)

@@ -1,53 +1,61 @@
-"""Everything before the workers start: plan a new cache, or check an existing one and find what it still needs."""
+"""Everything before the workers start: claim the place, check the cache that is there, and find what it needs."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dflash_pipeline.common.cache import FeatureCache, keys
+from dflash_pipeline.common.cache.shard import Shard
 from dflash_pipeline.common.console import human_size
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL
-from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.storage.store import Store
 
-from .mend import mend, recover_manifest, supply_calibration
-from .plan.planner import plan_new_cache
+from .mend import MendRules, mend, recover_manifest
 from .plan.request import Request
+
+PARTIAL_NAME = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(PARTIAL)}$")
 
 
 @contextmanager
 def exclusive(store: Store) -> Iterator[None]:
     """Locks the place, after checking that it is empty or a cache."""
     is_a_cache = store.exists(keys.LOCK) or store.exists(keys.ROOT_COPY)
-    if not is_a_cache and any(not key.startswith("lost+found") for key in store.sizes()):
+    if not is_a_cache and store.sizes():
         raise UserError(f"{store.url} holds other files and is not a cache. Choose a new or empty --cache.")
     with store.lock(keys.LOCK, f"Another `dflash extract` is running on {store.url}. Wait, or stop it."):
         yield
 
 
-def prepare(store: Store, request: Request, verify: bool) -> list[int] | None:
-    """Leaves the cache planned and free of damage.
+def mended_cache(store: Store, request: Request, rules: MendRules) -> FeatureCache | None:
+    """The cache that is there, free of damage. None if none has been planned."""
+    manifest = recover_manifest(store)
+    if manifest is None:
+        return None
+    cache = FeatureCache(store, manifest)
+    _refuse_changes(cache, request)
+    mend(cache, request, rules)
+    return cache
 
-    Returns the places of the shards to fill, or None if the cache is complete. If only a common file is lacking, the
-    list is empty.
+
+def pending_shards(cache: FeatureCache) -> list[int] | None:
+    """The places of the shards to fill, once there is room for them.
+
+    None if the cache is complete. If only a common file is lacking, the list is empty.
     """
-    for key in store.sizes():
-        if key.endswith(PARTIAL):
-            store.delete(key)
-    if manifest := recover_manifest(store):
-        cache = FeatureCache(store, manifest)
-        _refuse_changes(cache, request)
-        mend(cache, request, deep=verify)
-    else:
-        cache = FeatureCache(store, plan_new_cache(store, request))
-    supply_calibration(cache, request.like)
-
     unfinished = set(cache.unfinished())
     if not unfinished:
         return None
     pending = [place for place, shard in enumerate(cache.shards) if shard.key in unfinished]
-    _require_room(cache, pending)
+    _require_room(cache, [cache.shards[place] for place in pending])
     return pending
+
+
+def delete_partial_files(store: Store) -> None:
+    """Those that killed writes have left. The caller holds the lock."""
+    for key in store.sizes():
+        if PARTIAL_NAME.search(key):
+            store.delete(key)
 
 
 def _refuse_changes(cache: FeatureCache, request: Request) -> None:
@@ -64,12 +72,17 @@ def _refuse_changes(cache: FeatureCache, request: Request) -> None:
     refuse_changes(cache.url, before, now, "Restore them to resume, or choose a new --cache (see --like).")
 
 
-def _require_room(cache: FeatureCache, pending: list[int]) -> None:
-    shards = [cache.shards[place] for place in pending]
-    if isinstance(cache.store, FolderStore):
-        for shard in shards:  # a file without a record is of no use, and its room counts as free
-            cache.store.delete(shard.key)
-    needed = sum(shard.size for shard in shards)
-    free = cache.store.free_bytes()
-    if free is not None and needed > free:
+def _require_room(cache: FeatureCache, pending: list[Shard]) -> None:
+    """A damaged shard's file stays until its successor takes its place, unless its room is needed."""
+    store = cache.store
+    free = store.free_bytes()
+    if free is None or sum(shard.size for shard in pending) <= free:
+        return
+    unfilled = [shard for shard in pending if not cache.ledger.is_done(shard.key)]  # whatever the listing said
+    sizes = store.sizes(keys.VALIDATION) | store.sizes(keys.TRAINING)
+    useless = {shard.key: sizes[shard.key] for shard in unfilled if shard.key in sizes}
+    needed = sum(shard.size for shard in unfilled) - sum(useless.values())
+    if needed > free:
         raise UserError(f"The rest of the cache needs {human_size(needed)}, but {human_size(free)} is free. Make room.")
+    for key in useless:
+        store.delete(key)

@@ -7,7 +7,7 @@ from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.data.samples import SampleRules
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.config import load_config
-from dflash_pipeline.common.target.hub import model_folder
+from dflash_pipeline.common.target.hub import model_folder, pinned
 
 from .plan.choices import choose_layers
 from .plan.placement import PlacementRules
@@ -16,7 +16,7 @@ from .settings import DEFAULT_CODEC, ExtractSettings
 
 
 def resolve(settings: ExtractSettings) -> Request:
-    target = str(settings.target)
+    target = pinned(str(settings.target), settings.revision)
     config = load_config(target)
     like = FeatureCache.open(settings.like) if settings.like else None
     layers = choose_layers(_asked_layers(settings, like), config.num_hidden_layers)

@@ -29,9 +29,16 @@ class ExtractSettings(DataSettings):
     seed: int = option("Seeds the shuffle and the codec's rotations.", 0, low=0)
     batch_tokens: int = option("Tokens in one pass of the target. Halved if memory runs out.", 16384, low=1, free=True)
     compile: bool = option("Compile the target's layers on a GPU.", True, free=True)
+    max_set_aside: float = option(
+        "Stop if more than this share of the samples gives NaN features.", 0.01, low=0, high=1, free=True
+    )
+    stall_timeout: float = option(
+        "Give up on a worker after this many seconds without progress.", 600.0, low=1, free=True
+    )
     dry_run: bool = option("Only plan: print the counts and sizes, load no weights, write nothing.", False, free=True)
     preview: int = option("With --dry-run, show this many samples with their masks.", 0, low=0, free=True)
     verify: bool = option("Read the whole cache first, and rebuild what is damaged.", False, free=True)
+    rebuild_lost: bool = option("Rebuild lost or damaged shards even if they are more than a few.", False, free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

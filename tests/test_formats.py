@@ -3,6 +3,7 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -108,7 +109,7 @@ def raise_version(path):
 
 def test_a_newer_cache_asks_for_an_upgrade(tmp_path, cache):
     newer = shutil.copytree(cache, tmp_path / "cache")
-    raise_version(newer / "zarr.json")
+    (newer / "zarr.json").write_bytes(replace(FeatureCache.open(newer).manifest, version=99).to_bytes())
     with pytest.raises(UserError, match=r"format 99\. Upgrade"):
         inspect(newer)
 

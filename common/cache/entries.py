@@ -3,14 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.tokens import WORD, Tokens
-
-ID_BYTES = 4
-LOGPROB_BYTES = 2
+from .entry_fields import IDS_START, features_start, logprobs_start
 
 
 class TopK(NamedTuple):
@@ -22,17 +18,9 @@ class TopK(NamedTuple):
 
 @dataclass(frozen=True)
 class EntryFormat:
-    """the token's word | top_k × int32 ids | top_k × float16 log-probabilities | the codec's bytes"""
+    """Puts together and takes apart the fields of entry_fields.py, on the device."""
 
     top_k: int
-
-    @property
-    def logprobs_start(self) -> int:
-        return WORD.itemsize + ID_BYTES * self.top_k
-
-    @property
-    def features_start(self) -> int:
-        return self.logprobs_start + LOGPROB_BYTES * self.top_k
 
     def join(self, words: Tensor, top: TopK, encoded: Tensor) -> Tensor:
         """`words` is int32 [tokens]. The result is uint8 [tokens, entry bytes]."""
@@ -40,16 +28,12 @@ class EntryFormat:
         return torch.cat(fields, 1)
 
     def top(self, entries: Tensor) -> TopK:
-        ids = from_bytes(entries[:, WORD.itemsize : self.logprobs_start], torch.int32)
-        logprobs = from_bytes(entries[:, self.logprobs_start : self.features_start], torch.float16)
+        ids = from_bytes(entries[:, IDS_START : logprobs_start(self.top_k)], torch.int32)
+        logprobs = from_bytes(entries[:, logprobs_start(self.top_k) : features_start(self.top_k)], torch.float16)
         return TopK(ids.long(), logprobs.float())
 
     def encoded(self, entries: Tensor) -> Tensor:
-        return entries[:, self.features_start :]
-
-
-def tokens_of(entries: np.ndarray) -> Tokens:
-    return Tokens.from_words(entries[:, : WORD.itemsize].copy().view(WORD)[:, 0])
+        return entries[:, features_start(self.top_k) :]
 
 
 def as_bytes(values: Tensor) -> Tensor:

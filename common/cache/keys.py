@@ -3,7 +3,9 @@
 ROOT = "zarr.json"  # holds the manifest
 ROOT_COPY = "meta/root.json"
 LOCK = "meta/lock"
+BULLETIN = "meta/status.json"
 RECORDS = "meta/done"
+SET_ASIDE = "meta/set-aside"
 INDEX = "index/c/0/0"
 REJECTED = "meta/rejected.jsonl"
 TARGET_CONFIG = "meta/target/config.json"
@@ -12,7 +14,8 @@ CHAT_TEMPLATE = "meta/target/chat_template.jinja"
 FROZEN = "meta/frozen.safetensors"
 CALIBRATION = "meta/calibration.safetensors"
 CALIBRATION_COPY = "meta/calibration-copy.safetensors"  # no shard decodes without it, and a GPU may not repeat it
-COMMON_FILES = (FROZEN, CALIBRATION_COPY, CALIBRATION)  # what a worker writes before any shard, in this order
+CALIBRATIONS = (CALIBRATION_COPY, CALIBRATION)
+COMMON_FILES = (FROZEN, *CALIBRATIONS)  # what a worker writes before any shard, in this order
 
 # The two zarr arrays of shards.
 TRAINING = "features"
@@ -22,3 +25,8 @@ VALIDATION = "validation"
 def record_key(key: str) -> str:
     """The file whose existence says that `key` is complete."""
     return f"{RECORDS}/{key.replace('/', '.')}.json"
+
+
+def set_aside_key(key: str) -> str:
+    """The list of the samples that were set aside in the shard `key`. Most shards have none."""
+    return f"{SET_ASIDE}/{key.replace('/', '.')}.jsonl"

@@ -5,14 +5,18 @@ The records of the plan's files are in the manifest. Each file that a worker fil
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from numcodecs import Blosc
 
 from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.checksums import checksum
+from dflash_pipeline.common.storage.checksums import checksum, json_checksum
 from dflash_pipeline.common.storage.files import Bytes
 from dflash_pipeline.common.storage.store import Store, read_whole
 
-from .damage import damage_error
+from .damage import FOREIGN, damage_error
 from .keys import RECORDS, record_key
 
 
@@ -33,12 +37,15 @@ class ShardNotes:
     supervised: int  # tokens
     agreed: int  # those of them that are the target's first choice
     calibration: str  # the checksum of the one that encoded it
+    set_aside: list[int] = field(default_factory=list)  # the samples for which the target gave no usable features
 
 
 class Ledger:
-    def __init__(self, store: Store, planned: Mapping[str, Record]) -> None:
+    def __init__(self, store: Store, planned: Mapping[str, Record], identity: str | None) -> None:
+        """Records name the cache's `identity`, and are sealed with a checksum. Format 1 has neither, and gives None."""
         self.store = store
         self.planned = planned
+        self.identity = identity
         self._seen_done = set(planned)
 
     def is_done(self, key: str) -> bool:
@@ -48,27 +55,33 @@ class Ledger:
 
     def require_done(self, key: str) -> None:
         if not self.is_done(key):
-            raise UserError(
-                f"The cache {self.store.url} is unfinished: {key} is not filled. Run its `dflash extract` again."
-            )
+            raise self._unfinished_error(key)
 
     def unfinished(self, keys: Iterable[str]) -> list[str]:
-        """Those of `keys` that the workers have yet to record, from one listing."""
+        """Those of `keys` that the workers have yet to record, from one listing. A listing may be out of date."""
         present = self.store.sizes(RECORDS)
         return [key for key in keys if record_key(key) not in present]
 
     def record(self, key: str) -> Record:
         if key in self.planned:
             return self.planned[key]
-        return Record(*self._read(key, "size", "xxh3"))
+        content = self._content(key, {"size": int, "xxh3": str})
+        return Record(content["size"], content["xxh3"])
 
     def shard_notes(self, key: str) -> ShardNotes:
-        return ShardNotes(*self._read(key, "supervised", "agreed", "calibration"))
+        content = self._content(key, {"supervised": int, "agreed": int, "calibration": str})
+        set_aside = content.get("set_aside", [])
+        return ShardNotes(content["supervised"], content["agreed"], content["calibration"], set_aside)
 
     def add(self, key: str, record: Record, notes: ShardNotes | None = None) -> None:
         content = asdict(record)
         if notes:
             content |= asdict(notes)
+            if not notes.set_aside:
+                del content["set_aside"]
+        if self.identity:
+            content |= {"cache": self.identity, "key": key}
+            content["seal"] = json_checksum(content)
         self.store.write(record_key(key), [json.dumps(content).encode()])
 
     def withdraw(self, key: str) -> None:
@@ -76,10 +89,39 @@ class Ledger:
         self.store.delete(record_key(key))
         self._seen_done.discard(key)
 
-    def _read(self, key: str, *names: str) -> list:
-        self.require_done(key)
+    def read(self, key: str) -> bytes:
+        """Any file that counts, whole and checked."""
+        record = self.record(key)
+        try:
+            data = read_whole(self.store, key)
+        except FileNotFoundError:
+            raise damage_error(self.store.url, {key: "missing"}) from None
+        if checksum([data]) != record.xxh3:
+            raise damage_error(self.store.url, {key: "wrong checksum"})
+        return data
+
+    def read_compressed(self, key: str, dtype: str) -> np.ndarray:
+        """A chunk of the index or of the tokens."""
+        return np.frombuffer(Blosc().decode(self.read(key)), dtype)
+
+    def _content(self, key: str, types: dict[str, type]) -> dict[str, Any]:
         try:
             content = json.loads(read_whole(self.store, record_key(key)))
-            return [content[name] for name in names]
-        except (ValueError, TypeError, KeyError):
-            raise damage_error(self.store.url, {record_key(key): "unreadable"}) from None
+            is_intact = all(isinstance(content[name], kind) for name, kind in types.items())
+        except FileNotFoundError:
+            raise self._unfinished_error(key) from None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            is_intact = False
+        if is_intact and self.identity:
+            is_intact = content.pop("seal", None) == json_checksum(content)
+        if not is_intact:
+            raise damage_error(self.store.url, {key: f"its record {record_key(key)} is damaged"})
+        is_ours = content.get("cache") == self.identity and content.get("key", key) == key
+        if not is_ours:
+            raise damage_error(self.store.url, {key: FOREIGN})
+        return content
+
+    def _unfinished_error(self, key: str) -> UserError:
+        return UserError(
+            f"The cache {self.store.url} is unfinished: {key} is not filled. Run its `dflash extract` again."
+        )

@@ -1,9 +1,9 @@
 """What a cache says about itself. It is an attribute of the zarr group, and is stored twice."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,14 +13,21 @@ from dflash_pipeline.common.storage.store import Store, read_whole
 
 from .codecs import CODECS, EXACT, Codec, FeatureShape
 from .damage import damage_error
-from .entries import EntryFormat
+from .entry_fields import features_start
 from .index import SampleIndex
-from .keys import ROOT, TRAINING, VALIDATION
-from .ledger import Record
-from .shard import Shard
+from .keys import INDEX, ROOT, TRAINING, VALIDATION
+from .ledger import Ledger, Record
+from .shard import STAMP_BYTES, Shard
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from .entries import EntryFormat
+
+FORMAT_VERSION = 2
+FIRST_STAMPED_VERSION = 2
+NO_CALIBRATION = "-"  # in the stamp of a shard in bf16, which decodes without one
+GROUP = {"zarr_format": 3, "node_type": "group"}
 ATTRIBUTE = "dflash_cache"
+SAMPLE_FILES = ("index/c/", "input_ids/c/", "loss_mask/c/")
 
 
 @dataclass(frozen=True)
@@ -39,14 +46,36 @@ class Manifest:
     sources: list[str]
     counts: dict[str, int]
     files: dict[str, Record]  # those that planning wrote
+    target_commit: str | None = None  # of a target from the Hub
+    identity: str = ""  # `with_identity` gives it
     version: int = FORMAT_VERSION
+
+    def with_identity(self) -> "Manifest":
+        """It is the same for caches that were planned from the same inputs in the same way, wherever those are."""
+        inputs = [self.fingerprints, self.settings, self.codec, self.layers, self.top_k, self.shard_tokens]
+        samples = {key: record.xxh3 for key, record in self.files.items() if key.startswith(SAMPLE_FILES)}
+        return replace(self, identity=json_checksum([inputs, samples]))
+
+    @property
+    def is_stamped(self) -> bool:
+        """Whether shards and records say which cache they belong to."""
+        return self.version >= FIRST_STAMPED_VERSION
+
+    def stamp(self, shard: Shard, calibration: str) -> bytes:
+        if not self.is_stamped:
+            return b""
+        if self.codec_of(shard.array) is EXACT:
+            calibration = NO_CALIBRATION
+        return f"{self.identity} {calibration} {shard.key}".ljust(STAMP_BYTES).encode()
 
     @property
     def feature_shape(self) -> FeatureShape:
         return FeatureShape(len(self.layers), self.target_config["hidden_size"])
 
     @property
-    def entry_format(self) -> EntryFormat:
+    def entry_format(self) -> "EntryFormat":
+        from .entries import EntryFormat  # which needs torch
+
         return EntryFormat(self.top_k)
 
     @property
@@ -59,7 +88,7 @@ class Manifest:
         return CODECS[self.codec] if array == TRAINING else EXACT
 
     def entry_bytes(self, array: str) -> int:
-        return self.entry_format.features_start + self.codec_of(array).encoded_bytes(self.feature_shape)
+        return features_start(self.top_k) + self.codec_of(array).encoded_bytes(self.feature_shape)
 
     def shards(self, index: SampleIndex) -> list[Shard]:
         """Every shard in the order of filling, the held-out ones first."""
@@ -75,6 +104,7 @@ class Manifest:
                 tokens=int(index.offsets[stop - 1] + index.lengths[stop - 1]),
                 capacity=self.shard_tokens[array],
                 entry_bytes=entry_bytes[array],
+                stamp_bytes=STAMP_BYTES if self.is_stamped else 0,
             )
             shards.append(shard)
         return shards
@@ -83,21 +113,35 @@ class Manifest:
         """The zarr group's metadata file."""
         content = json.loads(json.dumps(asdict(self)))  # as it will be read back, which is what the checksum covers
         attributes = {ATTRIBUTE: content, "xxh3": json_checksum(content)}
-        return json.dumps({"zarr_format": 3, "node_type": "group", "attributes": attributes}).encode()
+        return json.dumps(GROUP | {"attributes": attributes}).encode()
 
 
 def read_manifest(store: Store, key: str = ROOT) -> Manifest | None:
     """None if no cache has been planned there."""
     try:
-        attributes = json.loads(read_whole(store, key))["attributes"]
-        content = attributes[ATTRIBUTE]
-        if content["version"] > FORMAT_VERSION:
+        content = _checked_content(json.loads(read_whole(store, key)))
+        if content["version"] > FORMAT_VERSION:  # only now, since a flipped bit may look like a later version
             raise UserError(f"{store.url} has cache format {content['version']}. Upgrade dflash-pipeline to read it.")
-        if attributes["xxh3"] != json_checksum(content):
-            raise ValueError("wrong checksum")
+        content["files"] = {name: Record(**record) for name, record in content["files"].items()}
+        manifest = Manifest(**content)
+        return manifest if manifest.is_stamped else manifest.with_identity()
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damage_error(store.url, {key: "not an intact dflash manifest"}) from None
-    content["files"] = {name: Record(**record) for name, record in content["files"].items()}
-    return Manifest(**content)
+
+
+def _checked_content(group: dict[str, Any]) -> dict[str, Any]:
+    content = group["attributes"][ATTRIBUTE]
+    is_a_group = all(group[name] == value for name, value in GROUP.items())
+    if not is_a_group or group["attributes"]["xxh3"] != json_checksum(content):
+        raise ValueError("wrong checksum")
+    return content
+
+
+def open_ledger(store: Store, manifest: Manifest) -> Ledger:
+    return Ledger(store, manifest.files, manifest.identity if manifest.is_stamped else None)
+
+
+def read_index(ledger: Ledger) -> SampleIndex:
+    return SampleIndex.from_table(ledger.read_compressed(INDEX, "<i8"))

@@ -1,30 +1,30 @@
-"""Reading a feature cache. Nothing is returned that has not passed its checksum."""
+"""Reading a feature cache. Nothing is returned that has not passed its checksum, or that is another cache's."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numcodecs import Blosc
 from torch import Tensor
 
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.errors import Unreachable, UserError
 from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.storage.checksums import checksum
-from dflash_pipeline.common.storage.store import Store, open_store, read_whole
+from dflash_pipeline.common.storage.open_file import FileVersion
+from dflash_pipeline.common.storage.store import Store, open_store
 from dflash_pipeline.common.tokens import Tokens
 
 from . import keys
 from .codecs import EXACT
-from .damage import damage_error
+from .damage import FOREIGN, DamagedCache, damage_error
 from .encoding import BandEncoding, Calibration, Encoding, ExactEncoding
-from .entries import tokens_of
+from .entry_fields import tokens_of
 from .frozen import FrozenWeights
 from .index import TOKEN_CHUNK, SampleIndex
-from .ledger import Ledger
-from .manifest import Manifest, read_manifest
+from .manifest import Manifest, open_ledger, read_index, read_manifest
 from .shard import Shard
 
 CPU = torch.device("cpu")
@@ -51,7 +51,10 @@ class FeatureCache:
         self.store = store
         self.url = store.url
         self.manifest = manifest
-        self.ledger = Ledger(store, manifest.files)
+        self.identity = manifest.identity
+        self.ledger = open_ledger(store, manifest)
+        self._calibration_checksum: str | None = None
+        self._vouched: dict[str, FileVersion] = {}  # the shards' files that are known to be this cache's
         self._token_chunk = lru_cache(2)(self._read_token_chunk)
         self._cpu_encoding = lru_cache(2)(lambda array: self.encoding(CPU, array))
 
@@ -89,7 +92,8 @@ class FeatureCache:
 
     @cached_property
     def index(self) -> SampleIndex:
-        return SampleIndex.from_table(self._read_compressed(keys.INDEX, "<i8"))
+        with self._noticing_replacement():
+            return read_index(self.ledger)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -123,11 +127,9 @@ class FeatureCache:
         return Tokens(np.concatenate(ids, dtype=np.int64), np.concatenate(masks))
 
     def _read_token_chunk(self, number: int) -> Tokens:
-        ids = self._read_compressed(f"input_ids/c/{number}", "<i4")
-        return Tokens(ids, self._read_compressed(f"loss_mask/c/{number}", "bool"))
-
-    def _read_compressed(self, key: str, dtype: str) -> np.ndarray:
-        return np.frombuffer(Blosc().decode(self.read(key)), dtype)
+        with self._noticing_replacement():
+            ids = self.ledger.read_compressed(f"input_ids/c/{number}", "<i4")
+            return Tokens(ids, self.ledger.read_compressed(f"loss_mask/c/{number}", "bool"))
 
     # What the workers fill in
 
@@ -137,14 +139,32 @@ class FeatureCache:
 
     def read_entries(self, sample: int, out: np.ndarray) -> None:
         shard = self.shard_of(sample)
-        self.ledger.require_done(shard.key)
-        shard.read(self.store, int(self.index.offsets[sample]), out)
+        offset = int(self.index.offsets[sample])
+        with self._noticing_replacement():
+            self.ledger.require_done(shard.key)
+            version = shard.read(self.store, offset, out)
+            if self._vouched.get(shard.key) == version:
+                return
+            if not self.manifest.is_stamped:
+                self._vouch_by_content(sample, out)
+                self._vouched[shard.key] = version
+                return
+            self._vouched[shard.key] = self._vouch_by_stamp(shard)
+            if self._vouched[shard.key] != version:  # it was replaced between the two reads
+                shard.read(self.store, offset, out)
 
     def calibration(self) -> Calibration:
-        return Calibration.from_bytes(self.read(keys.CALIBRATION))
+        data = self.read(keys.CALIBRATION)
+        if checksum([data]) != self.calibration_checksum():
+            raise self._replacement_error()
+        return Calibration.from_bytes(data)
 
     def calibration_checksum(self) -> str:
-        return self.ledger.record(keys.CALIBRATION).xxh3
+        """As it was at the first call. Every shard that is read is held to it."""
+        if self._calibration_checksum is None:
+            with self._noticing_replacement():
+                self._calibration_checksum = self.ledger.record(keys.CALIBRATION).xxh3
+        return self._calibration_checksum
 
     def frozen_weights(self) -> FrozenWeights:
         return FrozenWeights.from_bytes(self.read(keys.FROZEN))
@@ -157,11 +177,54 @@ class FeatureCache:
 
     def read(self, key: str) -> bytes:
         """Any file, whole."""
-        record = self.ledger.record(key)
+        with self._noticing_replacement():
+            return self.ledger.read(key)
+
+    # Whether files are this cache's
+
+    def _vouch_by_stamp(self, shard: Shard) -> FileVersion:
+        stamp, version = shard.read_trailer(self.store, shard.stamp_bytes)
+        is_exact = self.manifest.codec_of(shard.array) is EXACT
+        if stamp != self.manifest.stamp(shard, "" if is_exact else self.calibration_checksum()):
+            raise damage_error(self.url, {shard.key: FOREIGN})
+        return version
+
+    def _vouch_by_content(self, sample: int, entries: np.ndarray) -> None:
+        """Format 1 has no stamps. The shard must have the planned tokens, and its record the calibration."""
+        if self._is_replaced():
+            raise self._replacement_error()
+        shard = self.shard_of(sample)
+        is_ours = np.array_equal(tokens_of(entries).ids, self.planned_tokens(range(sample, sample + 1)).ids)
+        if is_ours and self.manifest.codec_of(shard.array) is not EXACT:
+            is_ours = self.ledger.shard_notes(shard.key).calibration == self.calibration_checksum()
+        if not is_ours:
+            raise damage_error(self.url, {shard.key: FOREIGN})
+
+    @contextmanager
+    def _noticing_replacement(self) -> Iterator[None]:
+        """The files of a cache that has taken this one's place look damaged, but there is nothing to mend."""
         try:
-            data = read_whole(self.store, key)
-        except FileNotFoundError:
-            raise damage_error(self.url, {key: "missing"}) from None
-        if checksum([data]) != record.xxh3:
-            raise damage_error(self.url, {key: "wrong checksum"})
-        return data
+            yield
+        except Unreachable:
+            raise
+        except UserError:
+            if self._is_replaced():
+                raise self._replacement_error() from None
+            raise
+
+    def _is_replaced(self) -> bool:
+        with suppress(DamagedCache):
+            manifest = read_manifest(self.store)
+            if manifest is None:
+                return not self.store.exists(keys.ROOT_COPY)
+            if (manifest.identity, manifest.version) != (self.identity, self.manifest.version):
+                return True
+            if self._calibration_checksum and self.store.exists(keys.record_key(keys.CALIBRATION)):
+                return self.ledger.record(keys.CALIBRATION).xxh3 != self._calibration_checksum
+        return False
+
+    def _replacement_error(self) -> UserError:
+        return UserError(
+            f"The cache {self.url} was deleted or replaced by another while it was in use. Put it back, or start anew "
+            "with the one that is there now."
+        )

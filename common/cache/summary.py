@@ -11,6 +11,7 @@ from .check import filled_faults, plan_faults
 from .damage import DamagedCache
 from .keys import TOKENIZER
 from .reader import FeatureCache
+from .shard_notes import SetAside
 
 AGREEMENT_SAMPLES = 300
 LOW_AGREEMENT = 0.7
@@ -39,6 +40,9 @@ class CacheSummary:
     shards: int
     shards_done: int = 0
     agreement: float | None = None  # how often a supervised token is the target's first choice
+    identity: str | None = None  # a dry run has none
+    target_commit: str | None = None  # of a target from the Hub
+    set_aside: list[int] = field(default_factory=list)  # the samples for which the target gave no usable features
     damaged: dict[str, str] = field(default_factory=dict)
     shown: list[SampleText] = field(default_factory=list)
     # Only a dry run gives these.
@@ -69,6 +73,9 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
         shards=len(cache.shards),
         shards_done=sum(shard.key not in unfinished for shard in cache.shards),
         agreement=agreement(cache),
+        identity=cache.identity,
+        target_commit=manifest.target_commit,
+        set_aside=SetAside(cache).samples(),
         damaged=damaged,
         shown=shown,
     )

@@ -24,7 +24,7 @@ def write_plan(store: Store, manifest: Manifest, files: Iterable[PlannedFile]) -
     for file in files:
         store.write(file.key, [file.data])
         records[file.key] = Record.of([file.data])
-    manifest = replace(manifest, files=records)
+    manifest = replace(manifest, files=records).with_identity()
     write_manifest(store, manifest)
     return manifest
 

@@ -3,6 +3,7 @@
 Workers are fresh interpreters, so a script that calls the library needs no `__main__` guard.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
@@ -20,11 +21,13 @@ from typing import Any, TypeVar
 from dflash_pipeline.common.console import quiet_libraries, say
 from dflash_pipeline.common.errors import UserError
 
-from .ranks import Worker, launched, result_or_error, world_size
+from .ranks import Worker, launched, loopback_server, result_or_error, world_size
 from .signals import on_stop_signal
 
 T = TypeVar("T")
 GRACE_SECONDS = 2  # for the first cause of a failure to arrive, as the ranks that lose a peer fail too
+LOOK_SECONDS = 0.2
+DYING_SECONDS = 10  # a process that is stuck in a GPU's driver may not die even of SIGKILL
 LOOPBACK_INTERFACE = 1
 _supervisor: Connection | None = None  # in a worker that `run_workers` started
 
@@ -36,10 +39,17 @@ class _Child:
     pipe: Connection
 
 
-def run_workers(work: Callable[..., T], groups: list[list[str]], *arguments: Any, graceful: bool = False) -> list[T]:
+def run_workers(
+    work: Callable[..., T],
+    groups: list[list[str]],
+    *arguments: Any,
+    graceful: bool = False,
+    dismissed: Container[int] = (),
+) -> list[T]:
     """Calls `work(worker, *arguments)` for each group of devices, and returns the results of those that it started.
 
-    A lone group runs in this process. With `graceful`, stop signals are passed on for the workers to handle.
+    A lone group runs in this process. With `graceful`, stop signals are passed on for the workers to handle. A worker
+    whose rank another thread puts into `dismissed` is killed, and gives neither a result nor an error.
     """
     if launched():
         return [_work_on_device(work, _launched_worker(groups), arguments)]
@@ -56,7 +66,7 @@ def run_workers(work: Callable[..., T], groups: list[list[str]], *arguments: Any
                 child.process.terminate()
 
         with on_stop_signal(pass_signal_on) if graceful else nullcontext():
-            return _supervise(children)
+            return _supervise(children, dismissed)
 
 
 def abort(error: UserError) -> None:
@@ -99,11 +109,7 @@ def _launched_worker(groups: list[list[str]]) -> Worker:
 @contextmanager
 def _children(count: int) -> Iterator[list[_Child]]:
     """Processes that wait for their work. Their meeting point is served from here, on loopback."""
-    import torch.distributed as dist
-
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = loopback_server()
     children = []
     try:
         for rank in range(count):
@@ -112,7 +118,9 @@ def _children(count: int) -> Iterator[list[_Child]]:
     finally:
         for child in children:
             child.process.kill()
-            child.process.wait()
+        for child in children:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(DYING_SECONDS)
             child.pipe.close()
 
 
@@ -135,29 +143,29 @@ def _start_child(rank: int, world: int, port: int) -> _Child:
         return _Child(rank, subprocess.Popen(command, env=environment, pass_fds=[its_end.fileno()]), our_end)
 
 
-def _supervise(children: list[_Child]) -> list[Any]:
+def _supervise(children: list[_Child], dismissed: Container[int]) -> list[Any]:
     """Waits for every child's result. Of several errors, one that names a cause for the user is raised."""
-    waiting: dict[Any, _Child] = {child.pipe: child for child in children}
+    waiting = list(children)
     results = {}
     errors: list[Exception] = []
-    deadline: float | None = None
-    while waiting:
-        timeout = None if deadline is None else max(0, deadline - time.monotonic())
-        ready = wait(list(waiting), timeout)
-        if not ready:
-            break
-        for pipe in ready:
-            child = waiting.pop(pipe)
-            outcome = _receive(child)
-            if isinstance(outcome, Exception):
-                errors.append(outcome)
-            else:
-                results[child.rank] = outcome
-        if errors and deadline is None:
-            deadline = time.monotonic() + GRACE_SECONDS
+    deadline = math.inf
+    while waiting and time.monotonic() < deadline:
+        ready = wait([child.pipe for child in waiting], LOOK_SECONDS)
+        for child in list(waiting):
+            if child.rank in dismissed:
+                child.process.kill()
+                waiting.remove(child)
+            elif child.pipe in ready:
+                waiting.remove(child)
+                outcome = _receive(child)
+                if isinstance(outcome, Exception):
+                    errors.append(outcome)
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                else:
+                    results[child.rank] = outcome
     if errors:
         raise next((error for error in errors if isinstance(error, UserError)), errors[0])
-    return [results[child.rank] for child in children]
+    return [results[rank] for rank in sorted(results)]
 
 
 def _receive(child: _Child) -> Any:

@@ -5,6 +5,7 @@ Whether torchrun or `run_workers` started them, they learn that from torchrun's 
 
 import os
 import pickle
+import socket
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -19,6 +20,7 @@ T = TypeVar("T")
 FOREVER = timedelta(days=365)
 CONNECTING_TIMEOUT = timedelta(minutes=5)
 VALUE_BYTES = 4 << 20  # a meeting point takes at most 8 MiB under one key
+LOOPBACK = "127.0.0.1"
 MAIN = "main"  # the purpose of the first connection, on which rank 0 hosts the others
 _meetings_so_far = Counter[str]()
 
@@ -73,6 +75,23 @@ def _connection(purpose: str) -> Any:
         timeout=CONNECTING_TIMEOUT,
         wait_for_workers=False,
     )
+    store.set_timeout(FOREVER)
+    return store
+
+
+def loopback_server() -> Any:
+    """A key-value store that only this machine can reach, at its `port`, for as long as the result is kept."""
+    import torch.distributed as dist
+
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def loopback_client(port: int) -> Any:
+    import torch.distributed as dist
+
+    store = dist.TCPStore(LOOPBACK, port, timeout=CONNECTING_TIMEOUT, wait_for_workers=False)
     store.set_timeout(FOREVER)
     return store
 

@@ -15,9 +15,10 @@ T = TypeVar("T")
 
 
 class Batcher:
-    def __init__(self, index: SampleIndex, batch_tokens: int) -> None:
+    def __init__(self, index: SampleIndex, batch_tokens: int, after_batch: Callable[[], None]) -> None:
         self.index = index
         self.batch_tokens = batch_tokens  # halved for good whenever memory runs out
+        self.after_batch = after_batch
 
     def map(self, compute: Callable[[range], T], samples: range) -> Iterator[T]:
         """What `compute` gives for each batch."""
@@ -29,6 +30,7 @@ class Batcher:
                 self._shrink_below(batch)
                 continue
             samples = samples[len(batch) :]
+            self.after_batch()
             yield result
 
     def _first_batch(self, samples: range) -> range:

@@ -1,4 +1,7 @@
-"""What all shards have in common, and the first worker writes before any: the frozen weights and the calibration."""
+"""What all shards have in common, and one worker writes before any: the frozen weights and the calibration."""
+
+from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
@@ -6,7 +9,6 @@ from torch import Tensor
 
 from dflash_pipeline.common.cache import FeatureCache, keys
 from dflash_pipeline.common.cache.codecs import EXACT
-from dflash_pipeline.common.cache.encoding import Calibration
 from dflash_pipeline.common.cache.writer import write_recorded
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
@@ -14,38 +16,59 @@ from dflash_pipeline.common.storage.checksums import checksum
 
 from .batches import Batcher
 from .calibration import calibrate, calibration_tokens
-from .soundness import require_sound, sound_tokens
+from .soundness import UNSOUND, Screening, sound_tokens
 from .source import FeatureSource
 
 
-def write_common_files(cache: FeatureCache, source: FeatureSource, batcher: Batcher, seed: int) -> None:
+def write_common_files(
+    cache: FeatureCache, source: FeatureSource, batcher: Batcher, screening: Screening, seed: int
+) -> None:
     """Those that the cache lacks."""
     if not cache.ledger.is_done(keys.FROZEN):
         write_recorded(cache.ledger, keys.FROZEN, [source.frozen_weights().to_bytes()])
-    if not cache.ledger.is_done(keys.CALIBRATION):
-        data = _calibrate(cache, source, batcher, seed).to_bytes()
-        _require_same_as_before(cache, checksum([data]))
-        write_recorded(cache.ledger, keys.CALIBRATION_COPY, [data])
-        write_recorded(cache.ledger, keys.CALIBRATION, [data])
-
-
-def _calibrate(cache: FeatureCache, source: FeatureSource, batcher: Batcher, seed: int) -> Calibration:
-    codec = cache.manifest.codec_of()
-    shape = cache.manifest.feature_shape
-    tokens_so_far = np.cumsum(cache.index.lengths_of(cache.training_samples))
-    wanted = calibration_tokens(codec, shape, available=int(tokens_so_far[-1]))
-    samples = cache.training_samples[: int(np.searchsorted(tokens_so_far, wanted)) + 1]
-    say(f"Calibrating on {tokens_so_far[len(samples) - 1]:,} tokens.")
-
-    def features_of(batch: range) -> Tensor:
-        features = source.features(cache.planned_tokens(batch), cache.index.lengths_of(batch).tolist())
-        require_sound(cache, batch, sound_tokens(features, shape.taps))
-        return features
-
+    if cache.ledger.is_done(keys.CALIBRATION):
+        return
+    manifest = cache.manifest
+    batches = _first_features(cache, source, batcher, screening)
     try:
-        return calibrate(batcher.map(features_of, samples), codec, shape, seed)
+        data = calibrate(batches, manifest.codec_of(), manifest.feature_shape, seed).to_bytes()
     except torch.OutOfMemoryError:
         raise UserError("Out of GPU memory in calibration. Lower --batch-tokens or raise --gpus-per-target.") from None
+    if not cache.ledger.is_done(keys.CALIBRATION):  # by a worker that took over while this one stalled
+        _require_same_as_before(cache, checksum([data]))
+        for key in keys.CALIBRATIONS:
+            write_recorded(cache.ledger, key, [data])
+
+
+def _first_features(
+    cache: FeatureCache, source: FeatureSource, batcher: Batcher, screening: Screening
+) -> Iterator[Tensor]:
+    """In batches, as many as the codec wants. Later samples stand in for those that will be set aside."""
+    shape = cache.manifest.feature_shape
+    untried = cache.training_samples
+    available = int(cache.index.lengths_of(untried).sum())
+    wanted = calibration_tokens(cache.manifest.codec_of(), shape, available=available)
+
+    def sound_features(batch: range) -> list[Tensor]:
+        features = source.features(cache.planned_tokens(batch), cache.index.lengths_of(batch).tolist())
+        if sound_tokens(features, shape.taps).all():
+            return [features]
+        if len(batch) > 1:
+            return [found for sample in batch for found in sound_features(range(sample, sample + 1))]
+        screening.blame(batch.start)
+        return []
+
+    lacking = wanted
+    while lacking > 0 and untried:
+        tokens_so_far = np.cumsum(cache.index.lengths_of(untried))
+        samples = untried[: int(np.searchsorted(tokens_so_far, lacking)) + 1]
+        untried = untried[len(samples) :]
+        say(f"Calibrating on {tokens_so_far[len(samples) - 1]:,} tokens.")
+        for features in chain.from_iterable(batcher.map(sound_features, samples)):
+            lacking -= len(features)
+            yield features
+    if lacking == wanted:
+        raise UserError(f"The target gave {UNSOUND} for every training sample. Check its weights.")
 
 
 def _require_same_as_before(cache: FeatureCache, calibration: str) -> None:

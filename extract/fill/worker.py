@@ -8,10 +8,13 @@ from dflash_pipeline.common.cache.keys import CALIBRATION
 from dflash_pipeline.common.workers.ranks import Worker
 
 from .batches import Batcher
+from .board import WAITING, Board
 from .common_files import write_common_files
 from .filler import Filler
 from .joined import JoinedTarget
+from .pulse import Pulse
 from .queue import ShardQueue
+from .soundness import Screening
 from .source import FeatureSource
 
 POLL_SECONDS = 0.2
@@ -23,18 +26,30 @@ class FillOptions:
     compile: bool
     batch_tokens: int
     seed: int  # for the codec's rotations
+    max_set_aside: float  # a share of the samples
+    stall_timeout: float
 
 
-def fill(worker: Worker, cache: FeatureCache, pending: list[int], options: FillOptions) -> None:
-    queue = ShardQueue(cache, pending)
-    if worker.rank >= len(pending) and not worker.leads:
-        return
-    source = FeatureSource(JoinedTarget.load(options.target, worker.devices, cache.manifest.layers, options.compile))
-    batcher = Batcher(cache.index, options.batch_tokens)
-    if worker.leads:
-        write_common_files(cache, source, batcher, options.seed)
-    while not cache.ledger.is_done(CALIBRATION):
-        time.sleep(POLL_SECONDS)
-        queue.require_leader()
-    largest_bytes = max((shard.stored_entries * shard.entry_bytes for shard in queue.shards), default=0)
-    Filler(cache, source, batcher).fill(queue, largest_bytes)
+def fill(worker: Worker, cache: FeatureCache, pending: list[int], options: FillOptions, board: Board) -> None:
+    queue = ShardQueue(cache, pending, board, worker.rank)
+    pulse = Pulse(board, worker.rank, options.stall_timeout)
+    with pulse.beating():
+        target = JoinedTarget.load(options.target, worker.devices, cache.manifest.layers, options.compile)
+        source = FeatureSource(target)
+        batcher = Batcher(cache.index, options.batch_tokens, pulse.moved)
+        screening = Screening(cache, source, options.max_set_aside)
+        largest_bytes = max((cache.shards[place].size for place in pending), default=0)
+        filler = Filler(cache, source, batcher, screening, largest_bytes)
+
+        while True:  # until all is done, since a worker that stalls leaves its tasks to this one
+            if queue.claim_common_files():
+                pulse.doing("calibrating")
+                write_common_files(cache, source, batcher, screening, options.seed)
+            if cache.ledger.is_done(CALIBRATION):
+                filler.fill(queue, pulse.doing)
+                if worker.world == 1:
+                    return
+            if queue.all_done():
+                return
+            pulse.doing(WAITING)
+            time.sleep(POLL_SECONDS)

@@ -18,7 +18,7 @@ from dflash_pipeline.common.data.rejections import as_json_lines
 from dflash_pipeline.common.storage.files import writing
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.storage.store import Store
-from dflash_pipeline.common.target.hub import portable_name
+from dflash_pipeline.common.target.hub import commit_of, portable_name
 
 from .choices import choose_mask_token
 from .corpus import Corpus, read_corpus, spooled_words
@@ -40,11 +40,11 @@ def plan_new_cache(store: Store, request: Request) -> Manifest:
         return write_plan(store, manifest, _files(request, corpus, plan, spool))
 
 
-def planned_again(store: Store, request: Request, codec: str) -> Iterator[PlannedFile]:
+def planned_again(store: Store, request: Request, manifest: Manifest) -> Iterator[PlannedFile]:
     """The files that `plan_new_cache` wrote, to mend them from."""
     with _spool(store) as spool:
         corpus = read_corpus(request.reader, request.sample_rules, spool)
-        yield from _files(request, corpus, plans_by_codec(request, corpus)[codec], spool)
+        yield from _files(request, corpus, plans_by_codec(request, corpus)[manifest.codec], spool)
 
 
 def plans_by_codec(request: Request, corpus: Corpus) -> dict[str, Plan]:
@@ -83,6 +83,7 @@ def _common_manifest(request: Request, corpus: Corpus, held_out: int) -> Manifes
         sources=[source.name for source in request.reader.sources],
         counts=asdict(corpus.counts),
         files={},
+        target_commit=commit_of(request.target),
     )
 
 

@@ -19,7 +19,7 @@ SUGGESTED_SHARE = 0.95  # of the room, for a --limit that is sure to fit
 # Estimates.
 COMPRESSED_TOKEN_BYTES = 1.7
 COMPRESSED_INDEX_BYTES = 6  # for each sample
-RECORD_BYTES = 120
+RECORD_BYTES = 200
 METADATA_BYTES = 9000
 
 

@@ -21,9 +21,9 @@ from support.processes import wait_until, wait_until_gone
 from support.results import files_of
 
 # Which of its fsyncs each run in turn may die at.
-IN_PLANNING = (1, 28)
-AROUND_CALIBRATION = (29, 40)
-AMONG_THE_SHARDS = (1, 20)
+IN_PLANNING = (3, 30)
+AROUND_CALIBRATION = (31, 46)
+AMONG_THE_SHARDS = (8, 20)
 
 
 def count_records(folder):
@@ -77,6 +77,7 @@ def test_a_slow_worker_holds_up_no_shard_but_its_own(tmp_path, cache, target, da
     assert len(pending) > 4
     for shard in pending:
         begun.ledger.withdraw(shard.key)
+        begun.store.delete(shard.key)
 
     slow_workers_last = tmp_path / "taken"
     monkeypatch.setattr("dflash_pipeline.extract.command.fill", partial(fill_with_a_slow_worker, slow_workers_last))

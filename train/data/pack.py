@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dflash_pipeline.common.cache import FeatureCache
-from dflash_pipeline.common.cache.entries import tokens_of
+from dflash_pipeline.common.cache.entry_fields import tokens_of
 from dflash_pipeline.common.cache.keys import TRAINING
 
 from .blocks import Blocks, draw_blocks

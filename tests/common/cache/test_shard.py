@@ -29,7 +29,7 @@ class Reading:
         return entries
 
     def intact_file(self):
-        return bytearray(b"".join(self.shard.file_parts(self.entries())))
+        return bytearray(b"".join(self.shard.file_parts(self.entries(), bytes(self.shard.stamp_bytes))))
 
     def read_from(self, file, folder):
         path = folder / self.shard.key

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as flex
 
-from dflash_pipeline.common.cache.entries import tokens_of
+from dflash_pipeline.common.cache.entry_fields import tokens_of
 from dflash_pipeline.train.compute.attention import TILE, in_tiles, visibility
 from dflash_pipeline.train.model.architectures import CONFIGS
 from dflash_pipeline.train.model.config import Reach

@@ -1,0 +1,146 @@
+"""A thread of the first process. It shows the progress, and gives a stalled worker's shards to the others."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.keys import BULLETIN
+from dflash_pipeline.common.cache.summary import agreement, describe_agreement
+from dflash_pipeline.common.console import Progress, say, show_progress
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.status import News, note_error, posting
+from dflash_pipeline.common.storage.retries import impatient
+from dflash_pipeline.common.workers.processes import abort
+from dflash_pipeline.common.workers.ranks import launched
+
+from .board import Board, Notice, look_period
+from .roster import Hand
+from .tally import Tally
+
+LEAVING_SECONDS = 5  # for this machine's workers to return, once all is done
+ADVICE = "Check the GPUs with `dflash doctor`. The same command resumes, perhaps with a longer --stall-timeout."
+
+
+class Foreman:
+    def __init__(self, cache: FeatureCache, pending: list[int], board: Board, world: int, stall_timeout: float) -> None:
+        self.cache = cache
+        self.board = board
+        self.tally = Tally(cache, pending, world)
+        self.hands = [Hand(rank, stall_timeout) for rank in range(world)]
+        self.dismissed: set[int] = set()  # ranks. `run_workers` kills those that it started.
+        self._period = look_period(stall_timeout)
+        self._shares_a_process = launched() or world == 1  # with the worker of rank 0
+        self._stalls: list[str] = []
+        self._moved = time.time()
+        self._done_seconds = 0.0
+        self._first_count: tuple[float, int] | None = None
+        self._told_agreement = False
+        self._returned = threading.Event()  # the workers that this process ran
+        self._failed = threading.Event()
+
+    @contextmanager
+    def overseeing(self) -> Iterator[None]:
+        """Leaving the context waits for the other machines' workers, and raises if work is left."""
+        thread = threading.Thread(target=self._oversee, daemon=True)
+        with posting(self.cache.store, BULLETIN, self._news):
+            thread.start()
+            try:
+                yield
+            except BaseException:
+                self._failed.set()
+                raise
+            finally:
+                self._returned.set()
+                thread.join(LEAVING_SECONDS if self._failed.is_set() else None)
+        self.tally.update()
+        if self.tally.awaited:
+            raise UserError("\n".join(["No worker is left.", *self._stalls, ADVICE]))
+        frozen = [str(rank) for rank in sorted(self.dismissed) if not self.hands[rank].is_finished]
+        if frozen and launched():
+            raise UserError(
+                f"The cache is complete, but rank {', '.join(frozen)} is still frozen. This error makes the "
+                "launcher end it."
+            )
+
+    def _oversee(self) -> None:
+        tally = self.tally
+        has_returned = False
+        with show_progress("Extracting", tally.total_tokens, "tokens", tally.done_tokens) as progress:
+            for number in count(1):
+                if has_returned:  # and only other machines are still at work
+                    self._failed.wait(self._period)
+                else:
+                    has_returned = self._returned.wait(self._period)
+                if self._failed.is_set():
+                    return
+                self._count_shards(progress)
+                self._look_at_workers()
+                self.board.post(Notice(number, not tally.awaited, sorted(self.dismissed), self._orphans()))
+                if has_returned and not self._active_hands():
+                    return
+
+    def _active_hands(self) -> list[Hand]:
+        return [hand for hand in self.hands if hand.rank not in self.dismissed and not hand.is_finished]
+
+    def _count_shards(self, progress: Progress) -> None:
+        before = self.tally.done_tokens
+        with suppress(UserError), impatient():  # the workers report a store that stays out of reach
+            self.tally.update()
+            self._tell_agreement()
+        if self.tally.done_tokens > before:
+            self._moved = time.time()
+            progress.update(self.tally.done_tokens, self._rate())
+
+    def _rate(self) -> str:
+        """Since the first shards were recorded, which leaves out loading and warm-up."""
+        now = time.monotonic()
+        if self._first_count is None:
+            self._first_count = (now, self.tally.done_tokens)
+            return ""
+        began, tokens_then = self._first_count
+        return f"{(self.tally.done_tokens - tokens_then) / (now - began):,.0f} a second"
+
+    def _tell_agreement(self) -> None:
+        """Early, so that data which the target did not write can be regenerated before days are spent on it."""
+        if self._told_agreement or not self.tally.awaited:
+            return
+        share = agreement(self.cache)
+        if share is not None:
+            say(describe_agreement(share))
+            self._told_agreement = True
+
+    def _look_at_workers(self) -> None:
+        for hand in self.hands:
+            if hand.note(self.board.heartbeat(hand.rank), self._period):
+                self._moved = time.time()
+        if not self.tally.awaited:
+            self._done_seconds += self._period
+        for hand in self._active_hands():
+            if stall := hand.stall():
+                self._dismiss(hand, stall)
+            elif self._done_seconds > LEAVING_SECONDS and not self._shares_a_process:
+                self.dismissed.add(hand.rank)  # it is still loading, and there is nothing left for it
+
+    def _dismiss(self, hand: Hand, stall: str) -> None:
+        if hand.rank == 0 and self._shares_a_process:
+            error = UserError(f"{stall}.\n{ADVICE}")
+            note_error(self.cache.store, BULLETIN, str(error))
+            abort(error)
+        self.dismissed.add(hand.rank)
+        self._stalls.append(f"{stall}.")
+        if self._active_hands():
+            say(f"{stall}. The other workers take over its shards.")
+
+    def _orphans(self) -> list[tuple[int, int]]:
+        if not self.dismissed:
+            return []
+        holders = {task: self.board.holder(task) for task in self.tally.in_work()}
+        return [(task, holder) for task, holder in holders.items() if holder is not None and holder in self.dismissed]
+
+    def _news(self) -> News:
+        workers = [hand.news(hand.rank in self.dismissed) for hand in self.hands]
+        patience = max(hand.patience for hand in self._active_hands() or self.hands)
+        return News(self.tally.done_tokens, self.tally.total_tokens, workers, self._moved, patience)

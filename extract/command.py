@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from dflash_pipeline.common.cache import FeatureCache, keys
+from dflash_pipeline.common.cache.damage import damage_error
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.status import reporting
@@ -41,7 +42,10 @@ def extract(settings: ExtractSettings) -> CacheSummary:
             say("The cache is complete already.")
         else:
             _fill(work, groups)
-    return inspect(settings.cache)
+    summary = inspect(settings.cache)
+    if summary.damaged:
+        raise damage_error(summary.url, summary.damaged)
+    return summary
 
 
 def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | None:

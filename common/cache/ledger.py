@@ -6,6 +6,7 @@ The records of the plan's files are in the manifest. Each file that a worker fil
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -58,9 +59,13 @@ class Ledger:
             raise self._unfinished_error(key)
 
     def unfinished(self, keys: Iterable[str]) -> list[str]:
-        """Those of `keys` that the workers have yet to record, from one listing. A listing may be out of date."""
-        present = self.store.sizes(RECORDS)
-        return [key for key in keys if record_key(key) not in present]
+        """Those of `keys` that the workers have yet to record.
+
+        A listing may be out of date. Asking for every file by name would be slow, so only the first is certain.
+        """
+        listed = self.store.sizes(RECORDS)
+        unlisted = (key for key in keys if record_key(key) not in listed)
+        return list(dropwhile(lambda key: self.store.exists(record_key(key)), unlisted))
 
     def record(self, key: str) -> Record:
         if key in self.planned:

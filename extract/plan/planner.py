@@ -28,8 +28,10 @@ from .sizes import Plan, choose_plan, estimate_size, too_large
 
 
 def plan_new_cache(store: Store, request: Request) -> Manifest:
+    before = request.data_fingerprints
     with _spool(store) as spool:
         corpus = read_corpus(request.reader, request.sample_rules, spool)
+        request.reader.require_unchanged(before)
         plans = plans_by_codec(request, corpus)
         plan = choose_plan(plans, request.codec, corpus.samples)
         free = store.free_bytes()

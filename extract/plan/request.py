@@ -34,12 +34,17 @@ class Request:
     definition: Definition
 
     @cached_property
+    def data_fingerprints(self) -> dict[str, str]:
+        """As the data was when first asked for. This reads all of it, so a dry run does without."""
+        return self.reader.fingerprints()
+
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of the target's weights and the data. This reads all of both, so a dry run does without."""
+        """Those, and that of the target's weights, which reads all of them too."""
         weights = target_fingerprint(self.target)
         if self.like is not None and self.like.manifest.fingerprints["target"] != weights:
             raise UserError(f"--like {self.like.url} was made from another target ({self.like.manifest.target}).")
-        return {"target": weights} | self.reader.fingerprints()
+        return {"target": weights} | self.data_fingerprints
 
     def borrowed_calibration(self, codec: str) -> dict[str, str]:
         """The fingerprint of the calibration that --like lends, if any. It serves only its own codec."""

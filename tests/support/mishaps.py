@@ -3,10 +3,14 @@
 import itertools
 import os
 import signal
+import threading
+from contextlib import suppress
 from functools import partial
 
 from dflash_pipeline.common.storage.files import write_atomic
 from dflash_pipeline.extract import command
+from dflash_pipeline.extract.fill import common_files
+from dflash_pipeline.extract.fill.filler import Filler
 from dflash_pipeline.extract.fill.queue import ShardQueue
 from dflash_pipeline.extract.fill.worker import fill
 from dflash_pipeline.extract.regenerate import journal
@@ -70,3 +74,46 @@ def fill_with_a_slow_worker(sign, worker, cache, *arguments):
 
     ShardQueue.__iter__ = take_slowly if worker.rank == 1 else take_second
     fill(worker, cache, *arguments)
+
+
+def freeze(how):
+    """A frozen process sends no heartbeats. One that hangs, as in a call to its GPU, still does."""
+    if how == "frozen":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        threading.Event().wait()
+
+
+def fill_with_a_stalling_worker(signs, how, when, worker, *arguments):
+    """The first worker to get to `when` writes its process id into the folder `signs`, and stalls there."""
+    owner, name = {"calibrating": (common_files, "calibrate"), "filling": (Filler, "compute")}[when]
+    work = getattr(owner, name)
+
+    def stall_if_first(*arguments, **options):
+        with suppress(FileExistsError):
+            (signs / "stalled").mkdir()
+            (signs / "pid").write_text(str(os.getpid()))
+            freeze(how)
+        return work(*arguments, **options)
+
+    setattr(owner, name, stall_if_first)
+    fill(worker, *arguments)
+
+
+def stall_one_worker(signs, how, when):
+    command.fill = partial(fill_with_a_stalling_worker, signs, how, when)
+
+
+def freeze_rank_one(environment, signs):
+    """For ranks that are started by hand. The others wait for it, so that it has a shard to freeze on."""
+    os.environ |= environment
+    if environment["RANK"] == "1":
+        stall_one_worker(signs, "frozen", "filling")
+        return
+    compute = Filler.compute
+
+    def compute_second(*arguments, **options):
+        wait_until((signs / "pid").exists)
+        return compute(*arguments, **options)
+
+    Filler.compute = compute_second

@@ -40,6 +40,18 @@ def two_nodes(*arguments, **options):
     return [finish(node) for node in nodes]
 
 
+def rank_environments(world):
+    """What each of several ranks needs, when they are started by hand as if each were on a machine of its own.
+
+    NCCL refuses two ranks on one GPU unless their host ids differ. It then connects them by sockets, on loopback.
+    """
+    loopback = socket.if_indextoname(1)
+    shared = {"WORLD_SIZE": str(world), "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "NCCL_NVLS_ENABLE": "0"}
+    shared |= dict.fromkeys(["NCCL_IB_DISABLE", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"], "1")
+    return [shared | {"RANK": str(rank), "NCCL_HOSTID": f"rank-{rank}"} for rank in range(world)]
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

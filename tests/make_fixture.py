@@ -20,14 +20,16 @@ from support.commands import TINY_RUN, extract_to, train_to
 from support.targets import make_target
 
 OPTIONS = TINY_RUN | {"draft_layers": 1, "steps": 4, "save_every": 2, "keep": 4}
+CACHE_OPTIONS = {"layers": "1,3", "top_k": 4, "max_length": 96, "shard_tokens": 96}
 
 
 def write_files():
+    """The target and the data go along, so that a later release can be tested at mending and resuming the caches."""
     shape = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    target = make_target(Path("../target"), text_tokens=400, **shape)
-    data = write_rows(Path("../chats.jsonl"), chats(6, longest=10))
+    target = make_target(Path("target"), text_tokens=400, **shape)
+    data = write_rows(Path("chats.jsonl"), chats(6, longest=10))
     for codec in CODECS:
-        extract_to(codec, target, data, codec=codec, layers="1,3", top_k=4, max_length=96, shard_tokens=96)
+        extract_to(codec, target, data, codec=codec, **CACHE_OPTIONS)
         samples = list(FeatureCache.open(codec))
         whole = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in vars(samples[0])}
         safetensors.torch.save_file(whole, f"{codec}.safetensors")

@@ -27,3 +27,25 @@ def test_a_target_spread_over_devices_gives_the_same_features(target):
     second = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"  # with one GPU, the later layers wait in host memory
     for spread, whole in zip(states(["cuda:0", second]), states(["cuda:0"])):
         assert relative_error(spread, whole) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_nan_in_one_sample_of_a_batch_costs_only_that_sample(tmp_path, targets, data, monkeypatch, kind):
+    """The real kernels let it spread to the sample's neighbours."""
+    options = {"codec": "bf16", "compile": False, "devices": "0"}
+    extract_to(tmp_path / "clean", targets(kind), data, **options)
+    clean = FeatureCache.open(tmp_path / "clean")
+    bad = clean.training_samples[2]
+    poisoned = clean[bad].input_ids.cuda()
+    run = JoinedTarget.__call__
+
+    def run_with_poison(target, input_ids, lengths):
+        is_bad = torch.cat([torch.full_like(ids, ids.equal(poisoned)) for ids in input_ids.split(list(lengths))])
+        embedding = target.model.get_input_embeddings()
+        with embedding.register_forward_hook(lambda *call: call[-1].masked_fill(is_bad[:, None] == 1, torch.nan)):
+            return run(target, input_ids, lengths)
+
+    monkeypatch.setattr(JoinedTarget, "__call__", run_with_poison)
+    assert extract_to(tmp_path / "cache", targets(kind), data, **options).set_aside == [bad]
+    for number, (found, expected) in enumerate(zip(FeatureCache.open(tmp_path / "cache"), clean)):
+        assert number == bad or relative_error(found.features, expected.features) < 0.04

@@ -1,0 +1,107 @@
+"""Several ranks under real NCCL. They share one GPU, which shows that they are right and nothing of their speed."""
+
+import json
+import os
+import statistics
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import safetensors.torch
+
+from dflash_pipeline.api import FeatureCache, inspect
+from support.chats import read_rows
+from support.commands import extract_command, train_command
+from support.processes import finish, rank_environments, start, wait_until
+from support.results import last_tensors, relative_error
+
+pytestmark = pytest.mark.gpu
+DEVICE = "0"
+RUN = {"devices": DEVICE, "pack_tokens": 512, "anchors": 64, "block_size": 8, "batch_packs": 6, "lr": 1e-3}
+
+
+@contextmanager
+def ranks(world, *arguments):
+    with ExitStack() as stack:
+        processes = []
+        for environment in rank_environments(world):
+            processes.append(start(*arguments, env=os.environ | environment))
+            stack.callback(processes[-1].kill)
+        yield processes
+
+
+def losses(run):
+    return [step["loss"] for step in read_rows(run / "metrics.jsonl")]
+
+
+def first_gradients(run):
+    """But for a factor: after one step, each momentum is a multiple of its gradient."""
+    tensors = {}
+    for path in sorted(run.glob("checkpoints/step-*"))[0].glob("*.safetensors"):
+        tensors |= safetensors.torch.load_file(path)
+    return {name: tensor for name, tensor in tensors.items() if name.startswith("momentum/")}
+
+
+def assert_alike(run, reference, loss_bound, weight_bound):
+    loss_error = max(abs(ours / theirs - 1) for ours, theirs in zip(losses(run), losses(reference), strict=True))
+    ours = last_tensors(run)
+    theirs = last_tensors(reference)
+    weight_error = max(relative_error(ours[name], theirs[name]) for name in theirs if name.startswith("weight/"))
+    print(f"{run.name}: worst errors against one rank: loss {loss_error:.5f}, weights {weight_error:.5f}")
+    assert loss_error < loss_bound
+    assert weight_error < weight_bound
+
+
+def test_five_extractors_feed_three_trainers_as_one_would(tmp_path, cache, target, data):
+    folder = tmp_path / "cache"
+    options = RUN | {"follow": True, "steps": 8, "warmup_steps": 1, "save_every": 1, "keep": 10}
+    with (
+        ranks(5, *extract_command(folder, target, data), "--devices", DEVICE, "--no-compile") as extractors,
+        ranks(1, *train_command(tmp_path / "one", folder, **options)) as one,
+        ranks(3, *train_command(tmp_path / "replicated", folder, **options)) as replicated,
+        ranks(3, *train_command(tmp_path / "fsdp", folder, fsdp=True, **options)) as sharded,
+    ):
+        for process in (*extractors, *one, *replicated, *sharded):
+            finish(process)
+
+    assert inspect(folder, verify=True).complete
+    for found, on_the_cpu in zip(FeatureCache.open(folder), FeatureCache.open(cache), strict=True):
+        assert relative_error(found.features, on_the_cpu.features) < 0.04
+
+    # One rank sums its packs' gradients in float32. Replicas sum theirs in bf16, and FSDP in float32.
+    exact = first_gradients(tmp_path / "one")
+    worst = {}
+    for name in ("replicated", "fsdp"):
+        found = first_gradients(tmp_path / name)
+        errors = [relative_error(found[key], exact[key]) for key in exact]
+        worst[name] = max(errors)
+        print(f"{name}: errors of the first gradients: median {statistics.median(errors):.5f}, worst {max(errors):.5f}")
+    for name in ("replicated", "fsdp"):
+        assert_alike(tmp_path / name, tmp_path / "one", loss_bound=0.01, weight_bound=0.05)
+    assert max(worst.values()) < 0.02
+
+
+def test_a_killed_rank_ends_the_run_and_two_ranks_resume_it(tmp_path, cache):
+    options = RUN | {"steps": 30, "warmup_steps": 1, "save_every": 3}
+    command = train_command(tmp_path / "resumed", cache, **options)
+    with ranks(1, *train_command(tmp_path / "one", cache, **options)) as one:
+        with ranks(3, *command, "--stall-timeout", 90) as (leader, victim, other):
+            wait_until(lambda: any(tmp_path.glob("resumed/checkpoints/step-*[0-9]")), leader)
+            victim.kill()
+            for survivor in (leader, other):
+                _, stderr = survivor.communicate(timeout=150)
+                print(f"A survivor ended with {survivor.returncode}: {stderr[-1500:]}")
+                assert survivor.returncode != 0
+        assert len(losses(tmp_path / "resumed")) < 30
+        with ranks(2, *command) as resuming:
+            assert "Resuming at step" in "".join(finish(process) for process in resuming)
+        finish(*one)
+    assert_alike(tmp_path / "resumed", tmp_path / "one", loss_bound=0.01, weight_bound=0.05)
+
+
+def test_the_doctors_collective_works():
+    with ranks(2, "doctor", "--devices", DEVICE, "--json") as (leader, other):
+        stdout, stderr = leader.communicate(timeout=300)
+        finish(other)
+    assert leader.returncode == 0, stderr
+    print(stdout)
+    assert json.loads(stdout)["ok"]

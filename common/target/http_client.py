@@ -1,16 +1,14 @@
 """HTTP requests that are bounded as a whole, in time and in size."""
 
 import asyncio
-import email.utils
 import json
 import threading
-import time
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC
 from typing import Any
 
 import httpx
+
+from dflash_pipeline.common.storage.retries import retry_after
 
 MAX_REPLY_BYTES = 16 << 20
 
@@ -63,7 +61,7 @@ class HttpClient:
                 received += piece
                 if len(received) > MAX_REPLY_BYTES:
                     raise httpx.HTTPError(f"the reply is over {MAX_REPLY_BYTES >> 20} MB")
-        return Reply(response.status_code, bytes(received), _seconds_to_wait(response.headers.get("Retry-After", "")))
+        return Reply(response.status_code, bytes(received), retry_after(response.headers))
 
     async def _cancel_all(self) -> None:
         requests = asyncio.all_tasks() - {asyncio.current_task()}
@@ -71,13 +69,3 @@ class HttpClient:
             request.cancel()
         await asyncio.gather(*requests, return_exceptions=True)
         await self.client.aclose()
-
-
-def _seconds_to_wait(retry_after: str) -> float:
-    """The header holds seconds or a date."""
-    with suppress(ValueError):
-        return max(0.0, float(retry_after))  # in this order, NaN gives 0
-    with suppress(ValueError, OverflowError):
-        date = email.utils.parsedate_to_datetime(retry_after)
-        return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time())
-    return 0.0

@@ -28,7 +28,6 @@ RETRIES = 5
 BUSY_PATIENCE_SECONDS = 900
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 30
-LONGEST_REST_SECONDS = 300  # whatever a Retry-After asks for
 NOTICE_SECONDS = 60  # between two messages about busy servers
 MALFORMED_REPLY = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 QUOTED_CHARS = 300
@@ -172,7 +171,7 @@ class ServerPool:
         with self.room:
             now = time.monotonic()
             self.last_busy = now
-            server.rests_until = max(server.rests_until, now + min(reply.retry_after, LONGEST_REST_SECONDS))
+            server.rests_until = max(server.rests_until, now + reply.retry_after)
             if now - self.last_notice > NOTICE_SECONDS:
                 self.last_notice = now
                 say(f"{server} is busy (HTTP {reply.status}).")

@@ -46,7 +46,7 @@ def test_the_last_answer_alone_may_follow_any_number_of_messages():
 
 
 def test_a_long_rendered_text_is_rejected_like_its_messages():
-    text = template("smollm2").tokenizer.apply_chat_template(chat(*["a"] * 100_000)["messages"], tokenize=False)
+    text = template("smollm2").tokenizer.apply_chat_template(chat(*["a"] * 20_000)["messages"], tokenize=False)
     with pytest.raises(RowError, match="over 2,000 messages"):
         samples_of({"text": text}, "smollm2")
 

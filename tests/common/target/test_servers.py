@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pytest
 
 from dflash_pipeline.api import UserError
+from dflash_pipeline.common.storage import retries
 from dflash_pipeline.common.target import servers
 from support.chats import read_rows
 from support.processes import free_port
@@ -70,7 +71,7 @@ def test_a_server_is_not_asked_before_its_retry_after(ask, form):
 
 @pytest.mark.parametrize("header", ["9" * 400, "Fri, 31 Dec 9999 23:59:59 GMT", "nan", "-5", "soon"])
 def test_an_absurd_retry_after_is_bounded(ask, monkeypatch, header):
-    monkeypatch.setattr(servers, "LONGEST_REST_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "LONGEST_ASKED_WAIT", 0.01)
     replies = iter([(503, "later", {"Retry-After": header}), answered()])
     with scripted_server(lambda _: next(replies)) as url:
         assert ask(url).rows == 1
@@ -105,9 +106,9 @@ def test_the_timeout_bounds_a_reply_that_drips(ask, head):
     ("body", "message"), [(repeat(b" " * (1 << 20), 200), "over 16 MB"), ([b"[" * 100_000], "RecursionError")]
 )
 def test_a_huge_or_deep_reply_is_no_answer(ask, body, message):
-    with scripted_server(lambda _: chain([b"HTTP/1.0 200 OK\r\n\r\n"], body)) as url:  # noqa: SIM117
-        with pytest.raises(UserError, match=message):
-            ask(url, retries=0)
+    reply = chain([b"HTTP/1.0 200 OK\r\n\r\n"], body)
+    with scripted_server(lambda _: reply) as url, pytest.raises(UserError, match=message):
+        ask(url, retries=0)
 
 
 @pytest.mark.parametrize("status", [400, 401, 503])

@@ -17,8 +17,8 @@ from dflash_pipeline.common.workers.processes import abort
 from dflash_pipeline.common.workers.ranks import launched
 
 from .board import Board, Notice, look_period
-from .roster import Hand
 from .tally import Tally
+from .watch import Watch
 
 LEAVING_SECONDS = 5  # for this machine's workers to return, once all is done
 ADVICE = "Check the GPUs with `dflash doctor`. The same command resumes, perhaps with a longer --stall-timeout."
@@ -29,7 +29,7 @@ class Foreman:
         self.cache = cache
         self.board = board
         self.tally = Tally(cache, pending, world)
-        self.hands = [Hand(rank, stall_timeout) for rank in range(world)]
+        self.watches = [Watch(rank, stall_timeout) for rank in range(world)]
         self.dismissed: set[int] = set()  # ranks. `run_workers` kills those that it started.
         self._period = look_period(stall_timeout)
         self._shares_a_process = launched() or world == 1  # with the worker of rank 0
@@ -58,7 +58,7 @@ class Foreman:
         self.tally.update()
         if self.tally.awaited:
             raise UserError("\n".join(["No worker is left.", *self._stalls, ADVICE]))
-        frozen = [str(rank) for rank in sorted(self.dismissed) if not self.hands[rank].is_finished]
+        frozen = [str(rank) for rank in sorted(self.dismissed) if not self.watches[rank].is_finished]
         if frozen and launched():
             raise UserError(
                 f"The cache is complete, but rank {', '.join(frozen)} is still frozen. This error makes the "
@@ -79,11 +79,11 @@ class Foreman:
                 self._count_shards(progress)
                 self._look_at_workers()
                 self.board.post(Notice(number, not tally.awaited, sorted(self.dismissed), self._orphans()))
-                if has_returned and not self._active_hands():
+                if has_returned and not self._active_watches():
                     return
 
-    def _active_hands(self) -> list[Hand]:
-        return [hand for hand in self.hands if hand.rank not in self.dismissed and not hand.is_finished]
+    def _active_watches(self) -> list[Watch]:
+        return [watch for watch in self.watches if watch.rank not in self.dismissed and not watch.is_finished]
 
     def _count_shards(self, progress: Progress) -> None:
         before = self.tally.done_tokens
@@ -113,25 +113,25 @@ class Foreman:
             self._told_agreement = True
 
     def _look_at_workers(self) -> None:
-        for hand in self.hands:
-            if hand.note(self.board.heartbeat(hand.rank), self._period):
+        for watch in self.watches:
+            if watch.note(self.board.heartbeat(watch.rank), self._period):
                 self._moved = time.time()
         if not self.tally.awaited:
             self._done_seconds += self._period
-        for hand in self._active_hands():
-            if stall := hand.stall():
-                self._dismiss(hand, stall)
+        for watch in self._active_watches():
+            if stall := watch.stall():
+                self._dismiss(watch, stall)
             elif self._done_seconds > LEAVING_SECONDS and not self._shares_a_process:
-                self.dismissed.add(hand.rank)  # it is still loading, and there is nothing left for it
+                self.dismissed.add(watch.rank)  # it is still loading, and there is nothing left for it
 
-    def _dismiss(self, hand: Hand, stall: str) -> None:
-        if hand.rank == 0 and self._shares_a_process:
+    def _dismiss(self, watch: Watch, stall: str) -> None:
+        if watch.rank == 0 and self._shares_a_process:
             error = UserError(f"{stall}.\n{ADVICE}")
             note_error(self.cache.store, BULLETIN, str(error))
             abort(error)
-        self.dismissed.add(hand.rank)
+        self.dismissed.add(watch.rank)
         self._stalls.append(f"{stall}.")
-        if self._active_hands():
+        if self._active_watches():
             say(f"{stall}. The other workers take over its shards.")
 
     def _orphans(self) -> list[tuple[int, int]]:
@@ -141,6 +141,6 @@ class Foreman:
         return [(task, holder) for task, holder in holders.items() if holder is not None and holder in self.dismissed]
 
     def _news(self) -> News:
-        workers = [hand.news(hand.rank in self.dismissed) for hand in self.hands]
-        patience = max(hand.patience for hand in self._active_hands() or self.hands)
+        workers = [watch.news(watch.rank in self.dismissed) for watch in self.watches]
+        patience = max(watch.patience for watch in self._active_watches() or self.watches)
         return News(self.tally.done_tokens, self.tally.total_tokens, workers, self._moved, patience)

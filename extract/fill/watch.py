@@ -1,4 +1,4 @@
-"""What the foreman knows of each worker, and which of them have stalled."""
+"""What the foreman knows of one worker, and whether it has stalled."""
 
 import time
 from dataclasses import dataclass
@@ -13,8 +13,8 @@ SHORTEST_LOADING_SECONDS = 120
 
 
 @dataclass
-class Hand:
-    """One worker. Its seconds are those for which the foreman has watched it, so a suspended job does not age."""
+class Watch:
+    """Its seconds are counted from the foreman's looks and not from the clock, so a suspended job does not age."""
 
     rank: int
     stall_timeout: float

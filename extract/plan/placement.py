@@ -1,6 +1,5 @@
 """Where each sample goes: whether it is held out, its place in the shuffled order, and its shard."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,6 +8,8 @@ from dflash_pipeline.common.cache.index import SampleIndex
 from dflash_pipeline.common.cache.keys import TRAINING, VALIDATION
 from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.cache.shard import in_whole_chunks
+
+from .held_out import Sibling, choose_held_out
 
 SHARD_BYTES = 1 << 30
 MAX_SHARD_TOKENS = 1 << 17  # so that a small target's cache still has shards for several workers
@@ -29,9 +30,9 @@ class Order:
     held_out: int  # how many, from the first
 
 
-def shuffled_order(samples: np.ndarray, rules: PlacementRules) -> Order:
+def shuffled_order(samples: np.ndarray, rules: PlacementRules, sibling: Sibling) -> Order:
     shuffled = np.random.default_rng(rules.seed).permutation(len(samples))
-    is_held_out = _choose_held_out(samples, rules)[shuffled]
+    is_held_out = choose_held_out(samples, rules.held_out_share, rules.held_out_tokens, sibling)[shuffled]
     return Order(np.concatenate([shuffled[is_held_out], shuffled[~is_held_out]]), int(is_held_out.sum()))
 
 
@@ -64,17 +65,3 @@ def place_in_shards(samples: np.ndarray, manifest: Manifest) -> SampleIndex:
             first = stop
             number += 1
     return SampleIndex(lengths, shard_numbers, offsets, samples["source"], samples["line"])
-
-
-def _choose_held_out(samples: np.ndarray, rules: PlacementRules) -> np.ndarray:
-    """The groups with the lowest hashes, so the choice depends on neither the seed nor the order of the rows."""
-    groups, group_of_sample = np.unique(samples["group"], return_inverse=True)
-    tokens_of_group = np.bincount(group_of_sample, samples["length"])
-    wanted = min(math.ceil(rules.held_out_share * len(groups)), len(groups) - 1)  # one is always left to train on
-    chosen = np.zeros(len(groups), bool)
-    room = rules.held_out_tokens
-    for group in range(wanted):
-        if tokens_of_group[group] <= room:
-            chosen[group] = True
-            room -= tokens_of_group[group]
-    return chosen[group_of_sample]

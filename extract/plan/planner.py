@@ -22,6 +22,7 @@ from dflash_pipeline.common.target.hub import commit_of, portable_name
 
 from .choices import choose_mask_token
 from .corpus import Corpus, read_corpus, spooled_words
+from .held_out import NO_SIBLING, Sibling
 from .placement import place_in_shards, shuffled_order, with_shard_sizes
 from .request import Request, SizeLimit
 from .sizes import Plan, choose_plan, estimate_size, too_large
@@ -46,11 +47,13 @@ def planned_again(store: Store, request: Request, manifest: Manifest) -> Iterato
     """The files that `plan_new_cache` wrote, to mend them from."""
     with _spool(store) as spool:
         corpus = read_corpus(request.reader, request.sample_rules, spool)
-        yield from _files(request, corpus, plans_by_codec(request, corpus)[manifest.codec], spool)
+        plans = plans_by_codec(request, corpus, heeds_sibling=manifest.version > 1)  # as that format's planning did
+        yield from _files(request, corpus, plans[manifest.codec], spool)
 
 
-def plans_by_codec(request: Request, corpus: Corpus) -> dict[str, Plan]:
-    order = shuffled_order(corpus.samples, request.placement_rules)
+def plans_by_codec(request: Request, corpus: Corpus, heeds_sibling: bool = True) -> dict[str, Plan]:
+    sibling = Sibling.of(request.like) if request.like is not None and heeds_sibling else NO_SIBLING
+    order = shuffled_order(corpus.samples, request.placement_rules, sibling)
     ordered_samples = corpus.samples[order.samples]
     common = _common_manifest(request, corpus, order.held_out)
     side_bytes = sum(len(file.data) for file in _side_files(request, corpus))

@@ -1,5 +1,7 @@
 """Which samples are held out."""
 
+import pytest
+
 from dflash_pipeline.api import FeatureCache
 from support.chats import chat, read_rows, write_rows
 from support.commands import extract_to
@@ -39,3 +41,20 @@ def test_answers_to_one_prompt_are_held_out_together(tmp_path, target):
     assert len(cache.held_out_samples) == 8
     held_out_questions = {(cache.origin(sample).line - 1) % questions for sample in cache.held_out_samples}
     assert len(held_out_questions) == 2
+
+
+@pytest.mark.parametrize("val_fraction", [0.0, 0.6])
+def test_a_sibling_keeps_each_shared_prompt_on_the_same_side(tmp_path, target, val_fraction):
+    """The pilot has 14 of the 20 questions, and the rest has them all."""
+    data = write_rows(tmp_path / "rows.jsonl", [chat(f"question {n % 20}", f"answer {n}") for n in range(40)])
+    extract_to(tmp_path / "pilot", target, data, limit=14, val_fraction=0.3)
+    extract_to(tmp_path / "rest", target, data, skip=14, like=tmp_path / "pilot", val_fraction=val_fraction)
+    held = set()
+    trained = set()
+    for name in ("pilot", "rest"):
+        cache = FeatureCache.open(tmp_path / name)
+        question_of = (cache.index.lines - 1) % 20
+        held |= set(question_of[cache.held_out_samples])
+        trained |= set(question_of[cache.training_samples])
+    assert not held & trained
+    assert len(held) == (11 if val_fraction else 5)

@@ -135,6 +135,8 @@ def _check_items(setting: Field, items: tuple[Any, ...]) -> None:
 def _check_text(setting: Field, value: Any) -> None:
     if not isinstance(value, str):
         raise UserError(f"{flag(setting.name)} must be text, not {type(value).__name__}.")
+    if not value and (setting.default is MISSING or setting.name == "data"):  # as a path, it is the working directory
+        raise UserError(f"{flag(setting.name)} is empty.")
     if "\0" in value:
         raise UserError(f"{flag(setting.name)} holds a null character.")
 

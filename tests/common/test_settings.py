@@ -51,3 +51,9 @@ def test_only_a_wait_may_be_endless():
     assert TrainSettings(cache="unused", out="unused", stall_timeout=float("inf")).stall_timeout > 1e300
     with pytest.raises(UserError, match="--lr is out of range"):
         TrainSettings(cache="unused", out="unused", lr=float("inf"))
+
+
+@pytest.mark.parametrize("name", ["target", "data", "cache"])
+def test_an_empty_path_is_not_taken_for_the_working_directory(name):
+    with pytest.raises(UserError, match=f"--{name} is empty"):
+        ExtractSettings(**{"target": "unused", "data": "unused", "cache": "unused", name: ""})

@@ -40,7 +40,7 @@ class Progress:
         self.unit = unit
         self.start = start
         self.plain_lines = plain_lines
-        self.began = time.monotonic()
+        self.first_progress: tuple[float, int] | None = None  # its time and count
         self.last_line = -math.inf
         self.bar = rich.progress.Progress(
             rich.progress.TextColumn("{task.fields[title]}", markup=False),
@@ -67,9 +67,14 @@ class Progress:
         return f"{done:,} {self.unit}"
 
     def _time_left(self, done: int) -> str:
+        """Its clock starts at the first progress, so loading and warm-up do not count."""
         if not self.total or not self.start < done < self.total:
             return ""
-        seconds_each = (time.monotonic() - self.began) / (done - self.start)
+        self.first_progress = self.first_progress or (time.monotonic(), done)
+        began, done_then = self.first_progress
+        if done <= done_then:
+            return ""
+        seconds_each = (time.monotonic() - began) / (done - done_then)
         return f"{timedelta(seconds=round(seconds_each * (self.total - done)))} left"
 
 

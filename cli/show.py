@@ -65,13 +65,21 @@ def _cache_lines(summary: CacheSummary) -> Iterator[Line]:
     counts = summary.counts
     is_forecast = summary.bytes_by_codec is not None
     yield "Cache", f"{summary.url} ({_cache_state(summary)})"
-    yield "Target", f"{summary.target}, layers {','.join(map(str, summary.layers))}"
+    if summary.identity:
+        yield "Identity", summary.identity
+    commit = f" at commit {summary.target_commit}" if summary.target_commit else ""
+    yield "Target", f"{summary.target}{commit}, layers {','.join(map(str, summary.layers))}"
     yield "Size", f"{human_size(summary.bytes)} as {summary.codec}"
     yield "Shards", f"{summary.shards:,}" if is_forecast else f"{summary.shards_done:,} of {summary.shards:,} filled"
     yield "Samples", f"{summary.samples:,} from {counts['rows']:,} rows; {summary.validation_samples:,} held out"
     yield "Tokens", f"{summary.tokens:,}, of which {counts['answer_tokens']:,} are supervised"
     listing = f", listed in {summary.url}/meta/rejected.jsonl" if summary.rejected and not is_forecast else ""
     yield "Rejected", f"{summary.rejected:,} rows{listing}"
+    if summary.set_aside:
+        yield (
+            "Set aside",
+            f"{len(summary.set_aside):,} samples with NaN features, listed in {summary.url}/meta/set-aside",
+        )
     yield "Split", f"{counts['split']:,} conversations, adding {counts['split_tokens']:,} tokens to --turns last"
     shortened = f"{counts['truncated']:,} samples cut and {counts['dropped']:,} dropped by --max-length"
     yield "Truncated", f"{shortened}, which loses {counts['answer_tokens_lost']:,} answer tokens"

@@ -2,7 +2,7 @@
 
 from .bulletin import News, WorkerNews
 from .describe import describe
-from .posting import note_error, posting, reporting
+from .posting import note_error, posting, reporting, retire
 from .state import Status, status_of
 
-__all__ = ["News", "Status", "WorkerNews", "describe", "note_error", "posting", "reporting", "status_of"]
+__all__ = ["News", "Status", "WorkerNews", "describe", "note_error", "posting", "reporting", "retire", "status_of"]

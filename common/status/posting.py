@@ -30,10 +30,18 @@ def reporting(store: Store, key: str) -> Iterator[None]:
     except BaseException as error:
         note_error(store, key, _cause(error))
         raise
-    with suppress(UserError, OSError):
+    with _amending, suppress(UserError, OSError):  # a last post may still be on its way
         store.delete(key)
         if isinstance(store, FolderStore):
             files.delete_partials(store.root / key)
+
+
+def retire(store: Store, key: str) -> None:
+    """For a command that has just taken the lock. Without this, a killed command's silence would look like its own."""
+    with _amending, impatient(), suppress(UserError, OSError):
+        old = read_bulletin(store, key)
+        if old and old.posted is not None:
+            write_bulletin(store, key, replace(old, posted=None, rate=None))
 
 
 def note_error(store: Store, key: str, text: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from dflash_pipeline.api import UserError
-from dflash_pipeline.common.status import News, WorkerNews, describe, note_error, posting, reporting, status_of
+from dflash_pipeline.common.status import News, WorkerNews, describe, note_error, posting, reporting, retire, status_of
 from dflash_pipeline.common.status.bulletin import Bulletin, write_bulletin
 from dflash_pipeline.common.storage.folder import FolderStore
 from support.processes import wait_until
@@ -102,6 +102,15 @@ def test_a_kill_is_not_blamed_on_an_earlier_error(store):
     store.write(KEY, [as_at_the_kill])
     assert look(store).state == "stopped"
     assert "it was killed" in look(store).error
+
+
+def test_a_killed_commands_silence_is_not_its_successors(store):
+    retire(store, KEY)
+    assert not files_of(store.root)
+    write_bulletin(store, KEY, Bulletin(1, News(7, 100, [], 2, 600), posted=3, rate=2))
+    with store.lock("lock", "busy"):
+        retire(store, KEY)
+        assert (look(store).state, look(store).rate) == ("running", None)
 
 
 def test_a_damaged_bulletin_is_passed_over(store):

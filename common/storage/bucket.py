@@ -6,12 +6,14 @@ obstore's own retries are over in seconds and ignore Retry-After, so they are sw
 import os
 import random
 import re
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
+from http.client import HTTPException
 from typing import Any, TypeVar
 
-import httpx
 import obstore
 import tenacity
 from obstore.exceptions import BaseError, GenericError
@@ -108,9 +110,13 @@ class Bucket:
         """obstore's errors carry no headers, so one HEAD request of our own fetches the server's Retry-After."""
         try:
             signed_url = obstore.sign(self._quick_client, "HEAD", key or "probe", timedelta(minutes=1))
-            return retries.retry_after(httpx.head(signed_url, timeout=QUICK_REQUEST_SECONDS).headers)
-        except (BaseError, httpx.HTTPError):
-            return 0
+            request = urllib.request.Request(signed_url, method="HEAD")  # not httpx, which would log the signature
+            urllib.request.urlopen(request, timeout=QUICK_REQUEST_SECONDS).close()
+        except urllib.error.HTTPError as refusal:
+            return retries.retry_after({name.lower(): value for name, value in refusal.headers.items()})
+        except (BaseError, OSError, HTTPException):
+            pass
+        return 0
 
     def _announce(self, state: tenacity.RetryCallState) -> None:
         if state.upcoming_sleep >= ANNOUNCED_WAIT_SECONDS:

@@ -72,14 +72,16 @@ def test_an_outage_is_named_after_minutes_and_is_not_absence(server, store, wait
     ids=["seconds", "date", "absurd"],
 )
 @pytest.mark.parametrize("status", [429, 503])
-def test_retry_after_is_honoured(server, store, waits, header, seconds, status):
+def test_retry_after_is_honoured(server, store, waits, caplog, header, seconds, status):
     def busy_until_a_wait(request, serve):
         return serve() if waits else refusal(status, {"Retry-After": header()})(serve)
 
     server.trouble = busy_until_a_wait
+    caplog.set_level("DEBUG")
     assert read_whole(store, "a/file") == CONTENT
     assert len(waits) == 1
     assert 0.9 * seconds < waits[0] <= math.ceil(1.25 * seconds)
+    assert "dummy-key" not in caplog.text
 
 
 @pytest.mark.parametrize("name", ["stream", "read_into", "sizes"])

@@ -7,7 +7,7 @@ from dflash_pipeline.common.cache import FeatureCache, keys
 from dflash_pipeline.common.cache.damage import damage_error
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.status import reporting
+from dflash_pipeline.common.status import reporting, retire
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.common.workers.processes import run_workers
@@ -52,6 +52,7 @@ def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | No
     store = open_store(settings.cache)
     request = resolve(settings)
     held.enter_context(exclusive(store))
+    retire(store, keys.BULLETIN)
     cache = mended_cache(store, request, MendRules(settings.verify, settings.rebuild_lost))
     delete_partial_files(store)
     held.enter_context(reporting(store, keys.BULLETIN))  # only now, so that a refusal leaves the cache untouched

@@ -24,7 +24,7 @@ def resident_megabytes(cache: Path, run: Path, steps: int) -> np.ndarray:
     sizes = []
     with psutil.Popen([*command, *SMALL.split()], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not (run / "drafter").exists():
-            if (run / "report.html").exists():
+            if (run / "checkpoints").exists():
                 sizes.append(process.memory_info().rss / 1e6)
             time.sleep(0.1)
     if process.returncode:

@@ -18,6 +18,7 @@ from dflash_pipeline.train.model.saved import SavedDrafter
 from support import ROOT
 from support.chats import read_rows
 from support.results import relative_error
+from support.runs import reseal
 
 FIRST_CODECS = ("bf16", "q8", "q4", "q2", "pca")
 
@@ -116,6 +117,6 @@ def test_a_newer_cache_asks_for_an_upgrade(tmp_path, cache):
 
 def test_a_newer_checkpoint_asks_for_an_upgrade(tmp_path, run):
     newer = shutil.copytree(run, tmp_path / "run")
-    raise_version(next(newer.glob("checkpoints/*/state.json")))
+    reseal(next(newer.glob("checkpoints/*/state.json")), version=99)
     with pytest.raises(UserError, match=r"format 99\. Upgrade"):
         export(newer, tmp_path / "drafter")

@@ -9,6 +9,7 @@ from dflash_pipeline.common.settings import flag
 from . import settings as defaults
 from .model.architectures import CONFIGS
 from .model.config import DrafterConfig
+from .model.provenance import read_provenance
 from .model.saved import SavedDrafter
 from .settings import TrainSettings
 
@@ -44,10 +45,10 @@ def _new(settings: TrainSettings, manifest: Manifest) -> DrafterConfig:
 def _require_suitable_cache(settings: TrainSettings, init: SavedDrafter, manifest: Manifest) -> None:
     name = str(settings.init)
     init.config.require_target(manifest.target_config, name)
-    trained_for = init.provenance().get("target")
-    if trained_for and trained_for["fingerprint"] != manifest.fingerprints["target"] and not settings.retarget:
+    provenance = read_provenance(init.folder)
+    if provenance and provenance.target.fingerprint != manifest.fingerprints["target"] and not settings.retarget:
         raise UserError(
-            f"{name} was trained for another target ({trained_for['name']}) than the cache's ({manifest.target}). "
+            f"{name} was trained for another target ({provenance.target.name}) than the cache's ({manifest.target}). "
             "To adapt it to these weights, add --retarget."
         )
     if list(init.config.taps) != manifest.layers:

@@ -13,11 +13,13 @@ from .compute.optimizer import OptimizerRecipe
 from .compute.recipe import LossRecipe, paper_gamma
 from .compute.schedule import Schedule
 from .data.caches import fingerprint, open_caches
+from .data.leaks import leaking_samples
 from .data.order import Packing
 from .model.config import DrafterConfig
+from .model.provenance import TargetId
 from .model.saved import SavedDrafter
 from .run.spec import Arithmetic, Description, RunSpec, TrainingData
-from .run.state import TargetId
+from .run.state import CacheId, Inputs
 from .settings import TrainSettings
 
 WARMUP_DIVISOR = 20
@@ -25,11 +27,13 @@ MAX_WARMUP_STEPS = 200
 HELD_OUT_SEED = 0  # every run validates on the same blocks, so that runs compare
 
 
-def resolve(settings: TrainSettings) -> RunSpec:
+def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
     caches = open_caches(settings.cache, settings.follow)
     init = SavedDrafter.open(settings.init) if settings.init else None
+    if init:
+        init.warn_if_changed()
     drafter = choose_drafter(settings, init, caches[0].manifest)
-    data = _training_data(settings, caches)
+    data = _training_data(settings, caches, separates_prompts)
     schedule = _schedule(settings, drafter, len(data.training))
     if init and schedule.steps and not data.held_out and settings.pick == "best":
         raise UserError(
@@ -72,11 +76,12 @@ def resolve(settings: TrainSettings) -> RunSpec:
         save_every=settings.save_every,
         keep=settings.keep,
         stall_timeout=settings.stall_timeout,
-        description=_description(spelled_out, caches, init),
+        description=_description(spelled_out, caches, init, separates_prompts),
     )
 
 
-def _training_data(settings: TrainSettings, caches: list[FeatureCache]) -> TrainingData:
+def _training_data(settings: TrainSettings, caches: list[FeatureCache], separates_prompts: bool) -> TrainingData:
+    left_out = leaking_samples(caches) if separates_prompts else None
     longest_sample = max(int(cache.index.lengths.max()) for cache in caches)
     pack_tokens = max(settings.pack_tokens, longest_sample)
     return TrainingData(
@@ -85,7 +90,7 @@ def _training_data(settings: TrainSettings, caches: list[FeatureCache]) -> Train
         pack_tokens=pack_tokens,
         anchors=settings.anchors,
         batch_packs=settings.batch_packs,
-        training=Packing(caches, pack_tokens, settings.seed),
+        training=Packing(caches, pack_tokens, settings.seed, left_out=left_out),
         held_out=Packing(caches, pack_tokens, HELD_OUT_SEED, held_out=True),
     )
 
@@ -109,14 +114,18 @@ def _peak_rate(settings: TrainSettings, drafter: DrafterConfig) -> float:
     return rate
 
 
-def _description(settings: TrainSettings, caches: list[FeatureCache], init: SavedDrafter | None) -> Description:
+def _description(
+    settings: TrainSettings, caches: list[FeatureCache], init: SavedDrafter | None, separates_prompts: bool
+) -> Description:
     manifest = caches[0].manifest
     recipe = settings.defining().to_json()
-    inputs = {"cache": [fingerprint(cache) for cache in caches], "init": init.checksum() if init else None}
+    cache_ids = [CacheId(cache.identity, cache.calibration_checksum()) for cache in caches]
+    inputs = Inputs(cache_ids, init.checksum() if init else None, separates_prompts)
     return Description(
-        target=TargetId(manifest.target, manifest.fingerprints["target"]),
+        target=TargetId(manifest.target, manifest.fingerprints["target"], manifest.target_commit),
         options={name: value for name, value in asdict(settings).items() if value is not None},
         recipe=recipe,
-        identity=recipe | inputs,
+        identity=recipe | {"cache": [fingerprint(cache) for cache in caches], "init": inputs.init},
+        inputs=inputs,
         wandb_project=settings.wandb,
     )

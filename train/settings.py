@@ -8,6 +8,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import (
     DATA_HELP,
     DEVICES_HELP,
+    Data,
     DataSettings,
     Location,
     Settings,
@@ -40,7 +41,7 @@ class TrainSettings(Settings):
     dry_run: bool = option("Time a few steps, print what the run will take, and write nothing.", False, free=True)
 
     arch: Literal["dflash", "dflash2", "dspark"] | None = option(f"The drafter's architecture. Default: {ARCH}.", None)
-    draft_layers: int | None = option(f"The drafter's depth. Default: {DRAFT_LAYERS}.", None, low=1)
+    draft_layers: int | None = option(f"The drafter's depth. Default: {DRAFT_LAYERS}.", None, low=1, high=256)
     block_size: int | None = option(f"Slots in a block, the anchor's included. Default: {BLOCK_SIZE}.", None, low=2)
     sliding_window: int | None = option("Make layers slide, with a window of this many tokens.", None, low=2)
     sliding_layers: int | None = option(
@@ -90,7 +91,7 @@ class TrainSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(DataSettings):
     drafter: Sequence[Location] = option("A drafter: a folder or a Hub name. Repeat to compare several.")
-    data: Sequence[Location] = option(DATA_HELP, ())
+    data: Sequence[Data] = option(DATA_HELP, ())
     cache: Location | None = option("Take the prompts that this cache held out, instead of --data.", None)
     max_new_tokens: int = option("The longest answer.", 256, low=2)
     temperature: float = option("0 is greedy. Above it, drafts go through exact rejection sampling.", 0.0, low=0)

@@ -4,7 +4,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from .ranks import Worker, launched, meeting_point
 
 LONGEST_PERIOD_SECONDS = 2
 LEAVING_SECONDS = 5  # the first machine may hang up a moment before this one has finished too
+LAST_WORDS_SECONDS = 10  # the disk that they go to may be the very thing that hangs
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,34 @@ class Patience:
     advice: str
 
 
+@dataclass(frozen=True)
+class RankView:
+    activity: str
+    heard: float  # when its last heartbeat came, or 0 if none has
+
+
+@dataclass(frozen=True)
+class View:
+    """What a watchdog knows of the job. Its times are Unix times."""
+
+    ranks: list[RankView]
+    moved: float  # when any rank last moved on
+    patience: float
+
+
 class Watchdog:
-    def __init__(self, worker: Worker, timeout: float) -> None:
+    def __init__(self, worker: Worker, timeout: float, before_abort: Callable[[UserError], None] | None = None) -> None:
         self.worker = worker
+        self.before_abort = before_abort
         self.usual_patience = Patience(timeout, "Run the same command to resume, or raise --stall-timeout.")
         self._patience = self.usual_patience
         self._period = min(timeout / 5, LONGEST_PERIOD_SECONDS)
         self._progress = 0
         self._activity = "starting"
         self._received: dict[int, Heartbeat] = {}
+        self._last_seen: dict[int, Heartbeat] = {}
+        self._last_heard = dict.fromkeys(range(worker.world), -math.inf)
+        self._last_progress = time.monotonic()
         self._ended = threading.Event()
 
     def doing(self, activity: str, patience: Patience | None = None) -> None:
@@ -49,6 +69,16 @@ class Watchdog:
         self._activity = activity
         self._patience = patience or self.usual_patience
         self._progress += 1
+        self._last_progress = time.monotonic()
+
+    def view(self) -> View:
+        now = time.time()
+        to_unix_time = now - time.monotonic()
+        ranks = [RankView("starting", 0)] * self.worker.world
+        for rank, heartbeat in self._last_seen.items():
+            ranks[rank] = RankView(heartbeat.activity, self._last_heard[rank] + to_unix_time)
+        ranks[self.worker.rank] = RankView(self._activity, now)
+        return View(ranks, self._last_progress + to_unix_time, self._patience.seconds)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -72,39 +102,42 @@ class Watchdog:
                 self._received = {rank: Heartbeat(**json.loads(store.get(str(rank)))) for rank in present}
             except RuntimeError:
                 if not self._ended.wait(LEAVING_SECONDS):
-                    abort(UserError("Lost the connection to the first machine. Run the same command to resume."))
+                    self._abort(UserError("Lost the connection to the first machine. Run the same command to resume."))
             self._ended.wait(self._period)
 
     def _watch(self) -> None:
         """Ends the process once no rank has moved for too long."""
-        last_seen: dict[int, Heartbeat] = {}
-        last_heard = dict.fromkeys(range(self.worker.world), -math.inf)
-        last_progress = time.monotonic()
-        last_look = last_progress
+        last_look = time.monotonic()
         while not self._ended.wait(self._period):
             now = time.monotonic()
-            heartbeats = self._received | {self.worker.rank: self._heartbeat()}
-            for rank, heartbeat in heartbeats.items():
-                previous = last_seen.get(rank)
-                if previous is None or heartbeat.progress != previous.progress:
-                    last_progress = now
-                if heartbeat != previous:
-                    last_heard[rank] = now
-            last_seen = heartbeats
-
+            self._take_in(self._received | {self.worker.rank: self._heartbeat()}, now)
             patience = self._patience
             if now - last_look > patience.seconds / 2:  # the whole job was suspended, this thread included
-                last_progress = now
+                self._last_progress = now
             last_look = now
-            if now - last_progress > patience.seconds:
-                responding = {
-                    rank: last_seen[rank] for rank in last_seen if now - last_heard[rank] < patience.seconds / 2
-                }
-                abort(self._stall_error(responding, patience))
+            if now - self._last_progress > patience.seconds:
+                self._abort(self._stall_error(patience, now))
 
-    def _stall_error(self, responding: dict[int, Heartbeat], patience: Patience) -> UserError:
+    def _take_in(self, heartbeats: dict[int, Heartbeat], now: float) -> None:
+        for rank, heartbeat in heartbeats.items():
+            previous = self._last_seen.get(rank)
+            if previous is None or heartbeat.progress != previous.progress:
+                self._last_progress = now
+            if heartbeat != previous:
+                self._last_heard[rank] = now
+        self._last_seen = heartbeats
+
+    def _abort(self, error: UserError) -> None:
+        if self.before_abort:
+            last_words = threading.Thread(target=self.before_abort, args=[error], daemon=True)
+            last_words.start()
+            last_words.join(LAST_WORDS_SECONDS)
+        abort(error)
+
+    def _stall_error(self, patience: Patience, now: float) -> UserError:
         lines = [f"The run has stalled for {patience.seconds:.0f} s:"]
         for rank in range(self.worker.world):
-            activity = responding[rank].activity if rank in responding else "not responding"
+            responds = now - self._last_heard[rank] < patience.seconds / 2
+            activity = self._last_seen[rank].activity if responds else "not responding"
             lines.append(f"  rank {rank}: {activity}")
         return UserError("\n".join([*lines, patience.advice]))

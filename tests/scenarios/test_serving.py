@@ -15,7 +15,7 @@ import transformers
 from dflash import model as reference
 
 from dflash_pipeline.api import EvalSettings, evaluate, export
-from dflash_pipeline.train.run import checkpoints
+from dflash_pipeline.train.run import tensor_files
 from dflash_pipeline.train.run.state import State
 from support import PEERS
 from support.chats import chat, read_rows, write_rows
@@ -45,7 +45,7 @@ def export_weights(trainer, folder):
         master.copy_(master.bfloat16())
     trainer.parallel.publish(trainer.optimizer.masters)
     state = State(1, trainer.spec.drafter.to_json(), trainer.spec.description.target, {})
-    checkpoints.save(folder / "run", state, trainer.tensors(), trainer.team)
+    tensor_files.save(folder / "run", state, trainer.tensors(), trainer.team)
     export(folder / "run", folder / "drafter")
     return folder / "drafter"
 

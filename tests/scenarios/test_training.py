@@ -1,16 +1,24 @@
 """Whole runs: side by side, on two machines, behind an extraction, and on very long samples."""
 
+import itertools
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from dflash_pipeline.api import UserError
+from dflash_pipeline.api import FeatureCache, UserError
+from dflash_pipeline.common.cache.keys import BULLETIN, record_key
+from dflash_pipeline.common.status import reporting
+from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.extract.fill.filler import Filler
+from dflash_pipeline.train.data import extractor
+from dflash_pipeline.train.run.status import run_status
 from support.chats import chats, read_rows, write_rows
-from support.commands import TINY_RUN, extract_to, train_command, train_to
+from support.commands import TINY_RUN, dflash, extract_to, train_command, train_to
 from support.processes import finish, start, two_nodes, wait_until
 from support.results import assert_same_weights, steps_logged
 from support.runs import AS_THE_FIXTURE
@@ -76,6 +84,36 @@ def test_following_an_extraction_gives_the_same_drafter(tmp_path, target, data, 
     finally:
         follower.kill()
     assert_same_weights(tmp_path / "run", run)
+
+
+@pytest.mark.parametrize("unfilled", ["meta/calibration.safetensors", "features/c/5/0"])
+def test_following_a_dead_extraction_ends_with_its_error(tmp_path, cache, unfilled, monkeypatch):
+    copy = shutil.copytree(cache, tmp_path / "cache")
+    (copy / record_key(unfilled)).unlink()
+    with pytest.raises(UserError), reporting(FolderStore(copy), BULLETIN):
+        raise UserError("The GPU fell off the bus.")
+    monkeypatch.setattr(extractor, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(extractor, "time", SimpleNamespace(monotonic=itertools.count(step=400).__next__))
+    result = dflash(*train_command(tmp_path / "run", copy, follow=True, epochs=1))
+    assert "Training waits 600 s" in result.stderr
+    assert result.exit_code == 1 and re.search("Error: The extraction .* has died.* fell off the bus", result.stderr)
+    assert "has died" in run_status(tmp_path / "run").error
+
+
+def test_samples_that_extraction_set_aside_do_no_harm(tmp_path, cache, monkeypatch):
+    """Here whole packs and steps consist of them."""
+    read_entries = FeatureCache.read_entries
+
+    def mostly_set_aside(self, sample, entries):
+        read_entries(self, sample, entries)
+        if sample % 4:
+            entries[:, 3] &= 0x7F  # the bit that marks a token as supervised
+            entries[:, 4:] = 0
+
+    monkeypatch.setattr(FeatureCache, "read_entries", mostly_set_aside)
+    assert train_to(tmp_path, cache, steps=12, batch_packs=1).exported.acceptance_length is not None
+    steps = read_rows(tmp_path / "metrics.jsonl")
+    assert steps[-1]["skipped"] == 0 and any(step["dead_slots"] == 1 for step in steps)
 
 
 def test_a_sample_of_32k_tokens_trains_with_sliding_layers(tmp_path, target):

@@ -10,6 +10,7 @@ import pytest
 
 from dflash_pipeline.api import UserError, export
 from dflash_pipeline.train.distributed import team
+from dflash_pipeline.train.run.status import run_status
 from support.chats import read_rows
 from support.commands import dflash, extract_to, train_command, train_to
 from support.processes import finish, start, wait_until, wait_until_gone, workers_of
@@ -28,8 +29,8 @@ MetricsLog.add_step = add_step_and_act
 """
 KILL_IN_SECOND_SAVE = """
 import os
-from dflash_pipeline.train.run import checkpoints
-checkpoints.sync = lambda path: "0010" in str(path) and (os.truncate(path, 999), os.kill(os.getpid(), 9))
+from dflash_pipeline.common.storage import files
+files.sync = lambda path: "0010" in str(path) and (os.truncate(path, 999), os.kill(os.getpid(), 9))
 """
 
 
@@ -95,6 +96,8 @@ def test_trouble_among_processes_ends_the_run_with_its_cause_and_leaves_none(tmp
         action()
     output = finish(process, code)
     assert cause in output and "Traceback" not in output
+    status = run_status(tmp_path / "run")
+    assert status.state == "stopped" and cause in status.error and len(status.workers) == 2
     wait_until_gone(workers)
     assert train_to(tmp_path / "run", cache, **options | {"save_every": 100}).exported
     assert [step["step"] for step in read_rows(tmp_path / "run/metrics.jsonl")] == list(range(1, 151))
@@ -104,6 +107,8 @@ def test_a_first_collective_that_hangs_becomes_advice(tmp_path, cache):
     script = "import time, torch.distributed as dist; dist.all_reduce = lambda *_: time.sleep(600)"
     command = train_command(tmp_path, cache, steps=1, fsdp=True, stall_timeout=3)
     assert "NCCL_P2P_DISABLE=1" in finish(start(*command, script=script), 1)
+    assert "rank 0: the first collective" in run_status(tmp_path).error
+    assert "rank 0: the first collective" in (tmp_path / "report.html").read_text()
 
 
 def test_a_teardown_that_hangs_does_not_cost_the_finished_run(tmp_path, cache, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 import safetensors.torch
 
 from dflash_pipeline.train.run.checkpoints import list_checkpoints
-from dflash_pipeline.train.run.metrics import read_metrics
+from dflash_pipeline.train.run.metrics_file import read_metrics
 
 
 def files_of(folder):

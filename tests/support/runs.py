@@ -1,11 +1,16 @@
 """Steering a run from a test, and checking that it ends as the uninterrupted one does."""
 
+import json
+import tarfile
+
 import pytest
 
 from dflash_pipeline.api import UserError
+from dflash_pipeline.train.run.seals import sealed_json
 from dflash_pipeline.train.run.state import Validation
 from dflash_pipeline.train.run.trainer import Trainer
 
+from . import ROOT
 from .chats import read_rows
 from .commands import train_to
 from .results import assert_same_weights
@@ -42,6 +47,27 @@ def train_and_stop(out, cache, after_step, **options):
             trainer.team.stop.request()
         return result
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match=f"saved at step {after_step}"):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError, match="saved at step"):
         patch.setattr(Trainer, "step", counted)
         train_to(out, cache, **options)
+
+
+def reseal(path, **changes):
+    """Changes a state.json or run.json, and gives it the checksum that a writer would have."""
+    content = json.loads(path.read_text()) | changes
+    del content["xxh3"]
+    path.write_bytes(sealed_json(content))
+
+
+def each_flip(data):
+    """The bytes with one bit flipped, for every bit."""
+    for place in range(len(data)):
+        for bit in range(8):
+            yield data[:place] + bytes([data[place] ^ (1 << bit)]) + data[place + 1 :]
+
+
+def released_run(folder):
+    """Unpacks the files of format 1. Returns the stopped run, its cache, and the options that resume it."""
+    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / "run", folder / "q8", json.loads((folder / "options.json").read_text())

@@ -14,6 +14,8 @@ from dflash_pipeline.common.settings import Location
 from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.storage.store import open_store
 
+from .extractor import ExtractorWatch
+
 POLL_SECONDS = 1
 
 
@@ -30,17 +32,29 @@ def open_caches(urls: Sequence[Location], follow: bool) -> list[FeatureCache]:
     return caches
 
 
+def are_calibrated(urls: Sequence[Location]) -> bool:
+    return all(map(_is_calibrated, urls))
+
+
+def wait_until_calibrated(urls: Sequence[Location], patience: float) -> None:
+    """`patience` is for an extraction that has died, in seconds."""
+    for url in urls:
+        if _is_calibrated(url):
+            continue
+        say(f"Waiting for `dflash extract` to plan and calibrate {url}.")
+        watch = ExtractorWatch(open_store(url), patience)
+        while not _is_calibrated(url):
+            watch.look()
+            time.sleep(POLL_SECONDS)
+
+
 def fingerprint(cache: FeatureCache) -> str:
-    """It is the same for caches that were made from the same inputs in the same way."""
+    """How run.json names a cache. Runs of format 1 know theirs by nothing else."""
     manifest = cache.manifest
     return json_checksum([manifest.fingerprints, manifest.settings, manifest.codec, manifest.layers])
 
 
 def _open(url: Location, follow: bool) -> FeatureCache:
-    if follow and not _is_calibrated(url):
-        say(f"Waiting for `dflash extract` to plan and calibrate {url}.")
-        while not _is_calibrated(url):
-            time.sleep(POLL_SECONDS)
     cache = FeatureCache.open(url)
     if not follow and (unfinished := cache.unfinished()):
         shards_left = len(set(unfinished) - set(COMMON_FILES))

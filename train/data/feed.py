@@ -16,6 +16,7 @@ from dflash_pipeline.common.errors import Interrupted
 from dflash_pipeline.common.workers.heartbeats import Watchdog
 from dflash_pipeline.common.workers.signals import StopRequest
 
+from .extractor import ExtractorWatch
 from .order import PackPlan
 from .pack import Pack, PackReader
 
@@ -26,6 +27,7 @@ NOTICE_SECONDS = 300
 
 
 class _Request(NamedTuple):
+    plan: PackPlan | None
     pack: Future[Pack]
     starved: threading.Event  # set while its shards are not filled
 
@@ -59,13 +61,16 @@ class PackFeed:
     def __next__(self) -> Pack:
         for plan in islice(self.plans, READ_AHEAD + 1 - len(self._requests)):
             starved = threading.Event()
-            self._requests.append(_Request(self._threads.submit(self._fetch, plan, starved), starved))
+            self._requests.append(_Request(plan, self._threads.submit(self._fetch, plan, starved), starved))
         if not self._requests:
             raise StopIteration
         request = self._requests.popleft()
+        store = self.reader.caches[request.plan.cache if request.plan else 0].store
+        extractor = ExtractorWatch(store, self.watchdog.usual_patience.seconds)
         while not wait([request.pack], POLL_SECONDS).done:
             if request.starved.is_set():
                 self._bear_with_extraction()
+                extractor.look()
         return request.pack.result()
 
     def _fetch(self, plan: PackPlan | None, starved: threading.Event) -> Pack:

@@ -41,17 +41,26 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
 class Packing:
     """The packs of the caches' training samples, or of their held-out ones."""
 
-    def __init__(self, caches: Sequence[FeatureCache], capacity: int, seed: int, held_out: bool = False) -> None:
+    def __init__(
+        self,
+        caches: Sequence[FeatureCache],
+        capacity: int,
+        seed: int,
+        held_out: bool = False,
+        left_out: Sequence[np.ndarray] | None = None,  # for each cache: bool [samples]
+    ) -> None:
         self.seed = seed
         members = []
         packs = []
         for number, cache in enumerate(caches):
             samples = cache.held_out_samples if held_out else cache.training_samples
-            for first in range(0, len(samples), POOL_SAMPLES):
-                pool = samples[first : first + POOL_SAMPLES]
-                pack_of_sample = best_fit(cache.index.lengths_of(pool), capacity)
-                members += (pool.start + np.argsort(pack_of_sample, kind="stable")).tolist()
-                packs += [(number, pool.start, size) for size in np.bincount(pack_of_sample).tolist()]
+            for first in range(samples.start, samples.stop, POOL_SAMPLES):
+                pool = np.arange(first, min(first + POOL_SAMPLES, samples.stop))
+                if left_out is not None:
+                    pool = pool[~left_out[number][pool]]
+                pack_of_sample = best_fit(cache.index.lengths[pool], capacity)
+                members += pool[np.argsort(pack_of_sample, kind="stable")].tolist()
+                packs += [(number, first, size) for size in np.bincount(pack_of_sample).tolist()]
         self.packs = np.array(packs, PACK_FIELDS)
         self.members = np.array(members, np.int64)  # the samples of all packs, end to end
         self.ends = np.cumsum(self.packs["size"])

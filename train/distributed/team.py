@@ -30,10 +30,12 @@ NETWORK_ADVICE = (
 
 
 class Team:
-    def __init__(self, worker: Worker, stall_timeout: float) -> None:
+    def __init__(
+        self, worker: Worker, stall_timeout: float, before_abort: Callable[[UserError], None] | None = None
+    ) -> None:
         self.worker = worker
         self.device = torch.device(worker.devices[0])
-        self.watchdog = Watchdog(worker, stall_timeout)
+        self.watchdog = Watchdog(worker, stall_timeout, before_abort)
         self.stop = StopRequest()
 
     def sum(self, values: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.config import load_config
 from dflash_pipeline.common.target.decoder import stop_tokens
+from dflash_pipeline.common.target.hub import pinned
 from dflash_pipeline.common.target.weights import load_model
 from dflash_pipeline.common.workers.devices import device_groups
 from dflash_pipeline.train.model.drafter import Drafter
@@ -39,7 +40,8 @@ class Evaluation:
 def evaluate(settings: EvalSettings) -> Evaluation:
     """Decodes each prompt plainly and with each drafter, one at a time on the first device."""
     devices = device_groups(settings.devices, settings.gpus_per_target)[0]
-    config = load_config(str(settings.target))
+    target_name = pinned(str(settings.target), settings.revision)
+    config = load_config(target_name)
     template = load_template(settings)
     names = [str(name) for name in settings.drafter]
     saved = [_open_drafter(name, config.to_dict(), settings.draft_tokens) for name in names]
@@ -48,7 +50,7 @@ def evaluate(settings: EvalSettings) -> Evaluation:
     else:
         prompts = prompts_from_data(open_reader(settings, template, config.vocab_size), config.max_position_embeddings)
 
-    target = load_model(str(settings.target), devices)
+    target = load_model(target_name, devices)
     drafters = [drafter.load(target.device, target.dtype) for drafter in saved]
     stops = stop_tokens(target, template.end_token)
     rules = DecodingRules(settings.max_new_tokens, stops, settings.temperature, settings.draft_tokens)
@@ -62,6 +64,7 @@ def evaluate(settings: EvalSettings) -> Evaluation:
 
 def _open_drafter(name: str, target_config: dict[str, Any], draft_tokens: int | None) -> SavedDrafter:
     drafter = SavedDrafter.open(name)
+    drafter.warn_if_changed()
     drafter.config.require_target(target_config, name)
     if draft_tokens and draft_tokens > drafter.config.draft_tokens:
         raise UserError(f"--draft-tokens is more than the {drafter.config.draft_tokens} that {name} drafts.")

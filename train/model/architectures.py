@@ -4,9 +4,13 @@ A new one is a file like dspark.py, a line below, and a choice of `arch` in trai
 """
 
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
+
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.typed import as_type
 
 from .config import DrafterConfig, flat_keys
 from .dflash2 import DFlash2Config, DFlash2Drafter
@@ -22,10 +26,19 @@ DRAFTERS: dict[type[DrafterConfig], Callable[[Any], Drafter]] = {
 CONFIGS = {config.arch: config for config in DRAFTERS}
 
 
-def config_from_json(content: dict[str, Any]) -> DrafterConfig:
-    keys = flat_keys(content)
-    config_type = next(config for config in DRAFTERS if config.recognises(keys))
-    return config_type.from_keys(keys)
+def config_from_json(content: Any) -> DrafterConfig:
+    """The text of a UserError is a clause about the drafter, for the caller to say which one that is."""
+    try:
+        keys = flat_keys(as_type(dict[str, Any], content, "the whole"))
+        config_type = next(config for config in DRAFTERS if config.recognises(keys))
+        config = config_type.from_keys(keys)
+        as_type(config_type, asdict(config))
+        config.require_sizes()
+    except KeyError as error:
+        raise UserError(f"it is not a DFlash drafter, since its config has no {error}") from None
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise UserError(f"its config is malformed: {error}") from None
+    return config
 
 
 def new_drafter(config: DrafterConfig) -> Drafter:

@@ -1,12 +1,16 @@
 """A drafter's shape, and the config.json that vLLM, SGLang, llama.cpp and the reference loader all read alike."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.typed import as_type
 
 MAX_HEAD_SIZE = 128  # beyond it, flex_attention's backward needs more shared memory than sm_120 cards have
 MIN_HEAD_SIZE = 16  # flex_attention's smallest
+MAX_LAYERS = 256
+MAX_SIZE = 1 << 24  # of any width or count
+POSITIONS = ("max_positions", "window")  # which cost nothing, and so have no limit
 # Keys of other people's drafters that would change what the model computes, and the values that do not.
 HARMLESS_VALUES = {
     "attention_bias": False,
@@ -72,6 +76,26 @@ class DrafterConfig:
         wrong = [f"{key} {size}, not {target[key]}" for key, size in ours.items() if size != target[key]]
         if wrong:
             raise UserError(f"{drafter} was made for another target: one with {'; '.join(wrong)}.")
+
+    def require_sizes(self) -> None:
+        """Raises ValueError if no drafter could be built from these numbers."""
+        for name, value in asdict(self).items():
+            least = 0 if name == "mask_token" else 1
+            if type(value) is int and (value < least or (value > MAX_SIZE and name not in POSITIONS)):
+                raise ValueError(f"{name} cannot be {value}")
+        rules = {
+            f"it must have 1 to {MAX_LAYERS} layers": 1 <= len(self.sliding) <= MAX_LAYERS,
+            f"it must have 1 to {MAX_LAYERS} taps": 1 <= len(self.taps) <= MAX_LAYERS,
+            "its taps must be layers of the target": all(0 <= tap < self.target_layers for tap in self.taps),
+            "its mask token must be in the vocabulary": self.mask_token < self.vocabulary,
+            "its block must have a slot to draft": self.draft_tokens > 0,
+            "its key heads must divide its heads": self.heads % self.key_heads == 0,
+            "its heads are too large": self.heads * self.head_size <= MAX_SIZE,
+            "its eps and theta must be positive": self.eps > 0 and self.rope_theta > 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
 
     @classmethod
     def for_target(cls, target: dict[str, Any], **choices: Any) -> Self:
@@ -154,7 +178,10 @@ class DrafterConfig:
         for key, value in harmless.items():
             if keys.get(key) not in (None, value):
                 raise UserError(f"its config sets {key}, which is not supported")
-        kinds = keys.get("layer_types") or ["full_attention"] * keys["num_hidden_layers"]
+        layers = as_type(int, keys["num_hidden_layers"], "num_hidden_layers")
+        if layers > MAX_LAYERS:
+            raise ValueError(f"it has more than {MAX_LAYERS} layers")
+        kinds = as_type(list[str], keys.get("layer_types") or ["full_attention"] * layers, "layer_types")
         sliding = tuple(kind == "sliding_attention" for kind in kinds)
         if any(sliding) and not (keys.get("use_sliding_window") and keys.get("sliding_window")):
             raise UserError("it has sliding layers without use_sliding_window and sliding_window")

@@ -1,10 +1,15 @@
 """The commands that serve a drafter."""
 
 import json
+import os
+import shlex
 from pathlib import Path
-from shlex import quote
+
+from dflash_pipeline.common.printable import printable
 
 from .config import DrafterConfig
+
+PLAIN_BYTES = set(range(ord(" "), ord("~") + 1)) - set(b"'\\")
 
 
 def serving_commands(config: DrafterConfig, target: str, drafter: str) -> dict[str, str]:
@@ -39,3 +44,11 @@ def _llama_cpp(config: DrafterConfig, target: str, drafter: str) -> str:
         f"llama-server -m target.gguf -md drafter.gguf --spec-type draft-{config.engine_method} "
         f"--spec-draft-n-max {config.draft_tokens}"
     )
+
+
+def quote(word: str) -> str:
+    """For a shell. A word with control characters is spelled in escapes, so that it is one line and safe to show."""
+    if printable(word) == word and "\n" not in word:
+        return shlex.quote(word)
+    spelled = [chr(byte) if byte in PLAIN_BYTES else f"\\x{byte:02x}" for byte in os.fsencode(word)]
+    return f"$'{''.join(spelled)}'"

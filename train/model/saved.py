@@ -10,21 +10,22 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import Unreachable, UserError
 from dflash_pipeline.common.settings import Location
-from dflash_pipeline.common.storage.checksums import checksum
-from dflash_pipeline.common.storage.files import stream
-from dflash_pipeline.common.target.hub import model_folder
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.common.storage.checksums import checksum, file_checksum
+from dflash_pipeline.common.storage.retries import retried
+from dflash_pipeline.common.target.hub import model_folder, weight_files
 
 from .architectures import config_from_json, empty_drafter
 from .config import DrafterConfig
 from .drafter import Drafter
+from .provenance import RUNS_DRAFTER, read_provenance
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 CARD = "README.md"
-PROVENANCE = "training.json"
-RUNS_DRAFTER = "drafter"  # the folder in which a run leaves its own
 TARGETS_OWN = {"embed_tokens.weight", "lm_head.weight"}  # some trainers save copies of these
 
 
@@ -45,22 +46,23 @@ class SavedDrafter:
     @classmethod
     def open(cls, drafter: Location) -> "SavedDrafter":
         """Takes a drafter's folder, a run's folder or a Hub name."""
-        if (Path(drafter) / RUNS_DRAFTER / CONFIG).is_file():
-            drafter = Path(drafter) / RUNS_DRAFTER
+        runs_own = Path(drafter).expanduser() / RUNS_DRAFTER
+        if files.is_folder(runs_own.parent) and files.is_folder(runs_own) and files.is_file(runs_own / CONFIG):
+            drafter = runs_own
         folder = model_folder(str(drafter), weights=True)
         try:
-            config = config_from_json(json.loads((folder / CONFIG).read_bytes()))
+            config = config_from_json(json.loads(files.read_file(folder / CONFIG)))
             places = _stored_tensors(folder)
             _require_tensors(config, {name: place.shape for name, place in places.items()})
-        except KeyError as error:
-            raise UserError(f"{drafter} is not a DFlash drafter: its config has no {error}.") from None
-        except (UserError, ValueError, TypeError, SafetensorError) as error:
+        except Unreachable:
+            raise
+        except (UserError, ValueError, RecursionError, SafetensorError, FileNotFoundError) as error:
             raise UserError(f"Cannot use the drafter {drafter}: {error}.") from None
         return cls(folder, config, places)
 
     def tensor(self, name: str) -> Tensor:
         place = self.places[name]
-        with safe_open(place.path, "pt") as file:
+        with _opened(place.path) as file:
             return file.get_tensor(place.key)
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Drafter:
@@ -69,14 +71,16 @@ class SavedDrafter:
         return model.requires_grad_(False)
 
     def checksum(self) -> str:
-        return checksum(part for path in _weight_files(self.folder) for part in stream(path))
+        return checksum(part for path in weight_files(self.folder) for part in files.stream(path))
 
-    def provenance(self) -> dict[str, Any]:
-        """How the drafter was trained, if this project trained it."""
-        try:
-            return json.loads((self.folder / PROVENANCE).read_bytes())
-        except (OSError, ValueError):
-            return {}
+    def warn_if_changed(self) -> None:
+        """It is no error, since people edit drafters."""
+        provenance = read_provenance(self.folder)
+        for name in (WEIGHTS, CONFIG):
+            path = self.folder / name
+            recorded = provenance.files.get(name) if provenance else None
+            if recorded and files.exists(path) and file_checksum(path) != recorded:
+                say(f"{path} has changed since its export. If you did not change it, it is damaged: export it again.")
 
 
 def weights_file(config: DrafterConfig, weights: dict[str, Tensor]) -> bytes:
@@ -84,14 +88,15 @@ def weights_file(config: DrafterConfig, weights: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: weight.bfloat16() for name, weight in weights.items()}, {"format": "pt"})
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.safetensors"))
+def _opened(path: Path) -> Any:
+    with files.reading(path):
+        return retried(lambda: safe_open(path, "pt"))
 
 
 def _stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     places = {}
-    for path in _weight_files(folder):
-        with safe_open(path, "pt") as file:
+    for path in weight_files(folder):
+        with _opened(path) as file:
             for key in set(file.keys()) - TARGETS_OWN:
                 name = key.replace("codebook.weight", "codebook")  # as a trainer that holds them as embeddings has it
                 places[name] = StoredTensor(path, key, tuple(file.get_slice(key).get_shape()))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 INTERVALS = 5  # between ticks, roughly
+FINEST_SHARE = 1e-3  # of the largest value, which is as much as a label's four digits show
+SMALLEST_HEIGHT = 1e-12
 
 
 class Point(NamedTuple):
@@ -47,11 +49,12 @@ def make_chart(title: str, x_title: str, series: dict[str, list[Point]], logarit
         series = {name: [Point(x, math.log2(y)) for x, y in curve if y > 0] for name, curve in series.items()}
     points = [point for curve in series.values() for point in curve] or [Point(0, 0)]
     across = _Axis([point.x for point in points], finest=1)
-    up = _Axis([point.y for point in points], finest=1 if logarithmic else 1e-3)
+    heights = [point.y for point in points]
+    up = _Axis(heights, finest=1 if logarithmic else FINEST_SHARE * max(*map(abs, heights), SMALLEST_HEIGHT))
 
     def y_label(tick: float) -> str:
         value = 2**tick if logarithmic else tick
-        return f"{round(value, 3):,.10g}"
+        return f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.4g}"
 
     placed = {name: [Point(across.place(x), up.place(y)) for x, y in curve] for name, curve in series.items() if curve}
     x_ticks = [Tick(across.place(tick), f"{tick:,.0f}") for tick in across.ticks]

@@ -1,43 +1,35 @@
-"""Checkpoints: a folder of safetensors files, one from each rank, and a state.json that vouches for them.
+"""A run's checkpoints: listing, checking, choosing and pruning them. tensor_files.py writes and reads their tensors.
 
-Tensors are stored whole and by name, so any number of ranks can read them back. A folder gets its name only once it
-is complete.
+A checkpoint is a folder of safetensors files, one from each rank, and a state.json that vouches for them. It gets its
+name only once it is complete, and no other folder ever takes its place.
 """
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-import safetensors.torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.errors import UserError
-from dflash_pipeline.common.storage.checksums import checksum, json_checksum
-from dflash_pipeline.common.storage.files import PARTIAL, reading, replace_folder, stream, sync, write_atomic, writing
-from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.common.errors import Unreachable, UserError
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.common.storage.checksums import file_checksum
+from dflash_pipeline.common.storage.files import PARTIAL
+from dflash_pipeline.common.typed import as_type
 
+from .divergence import divergence
+from .seals import is_sealed_json, sealed_json
+from .set_aside import set_aside
 from .state import FORMAT_VERSION, State
 
 CHECKPOINTS = "checkpoints"
 STATE = "state.json"
-FC = "fc.weight"
-SERVED_FC = "served/fc.weight"
-FEATURE_SCALE = "map/feature_scale"
+FOLDER_NAME = r"step-\d{7,}(-of-\d+)?"
+LEFTOVER_NAME = rf"{FOLDER_NAME}(\.old)?{re.escape(PARTIAL)}"
+TENSOR_FILE_NAME = r"rank-\d+\.safetensors"
 SHARED_FOLDER = "--out must be a folder that all machines share."
-
-
-@dataclass(frozen=True)
-class StoredTensors:
-    files: dict[str, Any]  # the open file that holds each key
-
-    def tensor(self, key: str) -> Tensor:
-        return self.files[key].get_tensor(key)
+LOOKS = 2  # a network disk may give a stale or short answer without any error, so one look proves no loss
 
 
 @dataclass(frozen=True)
@@ -46,25 +38,45 @@ class Checkpoint:
     state: State
 
     def is_intact(self) -> bool:
-        with suppress(FileNotFoundError), reading(self.folder):
-            return all(checksum(stream(self.folder / name)) == xxh3 for name, xxh3 in self.state.files.items())
-        return False
+        return all(_has_checksum(self.folder / name, xxh3) for name, xxh3 in self.state.files.items())
 
-    @contextmanager
-    def opened(self) -> Iterator[StoredTensors]:
-        """They stay readable if a run prunes the checkpoint meanwhile."""
-        with ExitStack() as stack:
-            files: dict[str, Any] = {}
-            for name in self.state.files:
-                file = stack.enter_context(safe_open(self.folder / name, "pt"))
-                files |= dict.fromkeys(file.keys(), file)
-            yield StoredTensors(files)
+
+def folder_of(run: Path, step: int, decay_of: int | None) -> Path:
+    name = f"step-{step:07d}"
+    if decay_of:
+        name += f"-of-{decay_of}"
+    return run / CHECKPOINTS / name
 
 
 def list_checkpoints(run: Path) -> list[Checkpoint]:
     """Those with a sound state.json, oldest first."""
-    found = [Checkpoint(folder, state) for folder in _folders(run) if (state := _read_state(folder))]
+    found = [Checkpoint(folder, state) for folder in _folders(run, FOLDER_NAME) if (state := _read_state(folder))]
     return sorted(found, key=lambda checkpoint: (checkpoint.state.step, checkpoint.state.decay_of or 0))
+
+
+def require_listed(run: Path, steps_taken: Iterable[int], length: int | None) -> None:
+    """Asks by name for checkpoints after the last one listed, since a stale listing would cost all steps up to them."""
+    listed = _folders(run, FOLDER_NAME)
+    for step in sorted(steps_taken, reverse=True):
+        for folder in {folder_of(run, step, None), folder_of(run, step, length)}:
+            if folder in listed:
+                return
+            if files.exists(folder):
+                raise _not_listed(folder)
+
+
+def _not_listed(folder: Path) -> Unreachable:
+    return Unreachable(f"{folder} is there, but the disk did not list it. Run the same command again.")
+
+
+def unreadable_checkpoints(run: Path) -> list[Path]:
+    """The folders whose state.json is damaged or missing."""
+    return [folder for folder in _folders(run, FOLDER_NAME) if not _read_state(folder) and files.exists(folder)]
+
+
+def final_checkpoint(checkpoints: list[Checkpoint], steps: int) -> Checkpoint | None:
+    """The one with which a run of that length ends."""
+    return next((one for one in _leading_to(checkpoints, steps) if one.state.step == steps), None)
 
 
 def best(checkpoints: list[Checkpoint]) -> Checkpoint:
@@ -79,94 +91,92 @@ def best(checkpoints: list[Checkpoint]) -> Checkpoint:
 
 def resume_point(run: Path, steps: int) -> Checkpoint | None:
     """The newest intact checkpoint that lies on the way to `steps`. Damaged ones are set aside, not deleted."""
-    readable = list_checkpoints(run)
-    damaged = set(_folders(run)) - {checkpoint.folder for checkpoint in readable}
+    damaged = unreadable_checkpoints(run)
     chosen = None
-    for checkpoint in reversed(_leading_to(readable, steps)):
+    for checkpoint in reversed(_leading_to(list_checkpoints(run), steps)):
         if checkpoint.is_intact():
             chosen = checkpoint
             break
-        damaged.add(checkpoint.folder)
-    with writing(run):
-        for folder in sorted(damaged):
-            say(f"The checkpoint {folder} is damaged. It is set aside as {folder.name}.damaged.")
-            replace_folder(folder, folder.with_name(f"{folder.name}.damaged"))
-        for folder in (run / CHECKPOINTS).glob(f"*{PARTIAL}"):
-            shutil.rmtree(folder)
+        damaged.append(checkpoint.folder)
+    for folder in sorted(damaged):
+        say(f"The checkpoint {folder} is damaged. It is set aside as {set_aside(folder, 'damaged').name}.")
+    _delete_leftovers(run)
     return chosen
 
 
-def save(run: Path, state: State, tensors: dict[str, Tensor], team: Team) -> None:
-    """Every rank calls this with the tensors that it owns."""
-    partial = run / CHECKPOINTS / f"{_folder_name(state)}{PARTIAL}"
-    path = partial / _file_name(team.worker.rank)
-    team.watchdog.doing("saving a checkpoint")
-    own_checksum = ""
-    failure = None
-    try:
-        partial.mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(tensors, path)
-        sync(path)
-        own_checksum = checksum(stream(path))
-    except (OSError, SafetensorError) as error:
-        failure = UserError(f"Cannot write {partial}: {error}. Put that right and run the same command again.")
-    try:
-        team.raise_any(failure)
-    except UserError:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    files = {_file_name(rank): xxh3 for rank, xxh3 in enumerate(team.gather(own_checksum))}
-    team.on_leader(lambda: _commit(partial, replace(state, files=files)))
+def commit(partial: Path, folder: Path, state: State) -> None:
+    """Makes a checkpoint of a folder in which all ranks have written their tensors."""
+    if not all(files.exists(partial / name) for name in state.files):
+        raise UserError(f"Some ranks' files are not in {partial}. {SHARED_FOLDER}")
+    if files.exists(folder):
+        raise _not_listed(folder)
+    write_state(partial, state)
+    files.rename(partial, folder)
+    with files.writing(folder):
+        files.sync(folder.parent)
+
+
+def write_state(folder: Path, state: State) -> None:
+    files.write_atomic(folder / STATE, [sealed_json(asdict(state))])
+    files.delete_partials(folder / STATE)
 
 
 def prune(run: Path, keep: int, steps: int) -> None:
     checkpoints = list_checkpoints(run)
-    if not checkpoints:
-        return
-    recent = _leading_to(checkpoints, steps)[-keep:]
-    before_decay = [checkpoint for checkpoint in checkpoints if checkpoint.state.decay_of is None][-1:]
-    kept = [*recent, *before_decay, best(checkpoints)]
+    kept = _leading_to(checkpoints, steps)[-keep:]
+    kept += [checkpoint for checkpoint in checkpoints if checkpoint.state.decay_of is None][-1:]
+    if sound := [checkpoint for checkpoint in checkpoints if not divergence(checkpoint.state)]:
+        kept.append(best(sound))
     for checkpoint in checkpoints:
-        if checkpoint not in kept:
+        if checkpoint not in kept and _holds_only_its_own(checkpoint):
             folder = checkpoint.folder
-            with writing(folder):  # renamed first, so that a half-deleted one never looks like a damaged one
-                shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
+            # It is renamed first, so that a half-deleted one never looks like a damaged one.
+            files.rename(folder, folder.with_name(f"{folder.name}.old{PARTIAL}"))
+    _delete_leftovers(run)
 
 
-def _commit(partial: Path, state: State) -> None:
-    if set(state.files) - {path.name for path in partial.iterdir()}:
-        raise UserError(f"Some ranks' files are not in {partial}. {SHARED_FOLDER}")
-    content = asdict(state)
-    content["xxh3"] = json_checksum(content)
-    write_atomic(partial / STATE, [json.dumps(content, indent=1).encode()])
-    with writing(partial):
-        replace_folder(partial, partial.with_name(_folder_name(state)))
+def _holds_only_its_own(checkpoint: Checkpoint) -> bool:
+    names = {name for name in files.names_in(checkpoint.folder) if not name.endswith(PARTIAL)}
+    return STATE in names and names <= {STATE, *checkpoint.state.files}  # a listing without the state is stale
+
+
+def _delete_leftovers(run: Path) -> None:
+    for folder in _folders(run, LEFTOVER_NAME):
+        files.delete_folder(folder)
+
+
+def _has_checksum(path: Path, xxh3: str) -> bool:
+    for _ in range(LOOKS):
+        with suppress(FileNotFoundError):
+            if file_checksum(path) == xxh3:
+                return True
+    return False
 
 
 def _read_state(folder: Path) -> State | None:
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError), reading(folder):
-        content = json.loads((folder / STATE).read_bytes())
-        if content["version"] > FORMAT_VERSION:
-            raise UserError(f"{folder} has checkpoint format {content['version']}. Upgrade dflash-pipeline.")
-        if content.pop("xxh3") == json_checksum(content):
-            return State.from_json(content)
+    for _ in range(LOOKS):
+        with suppress(FileNotFoundError, ValueError, RecursionError):
+            return parse_state(files.read_file(folder / STATE), folder)
     return None
+
+
+def parse_state(data: bytes, folder: Path) -> State:
+    """Raises ValueError if it is damaged. The version is believed only once the checksum has held."""
+    content = json.loads(data)
+    if not is_sealed_json(content):
+        raise ValueError("wrong checksum")
+    if as_type(int, content.get("version")) > FORMAT_VERSION:
+        raise UserError(f"{folder} has checkpoint format {content['version']}. Upgrade dflash-pipeline.")
+    state = as_type(State, content)
+    if not state.files or not all(re.fullmatch(TENSOR_FILE_NAME, name) for name in state.files):
+        raise ValueError("it names no tensor files")
+    return state
 
 
 def _leading_to(checkpoints: list[Checkpoint], steps: int) -> list[Checkpoint]:
     return [checkpoint for checkpoint in checkpoints if checkpoint.state.leads_to(steps)]
 
 
-def _folders(run: Path) -> list[Path]:
-    return list((run / CHECKPOINTS).glob("step-*[0-9]"))
-
-
-def _folder_name(state: State) -> str:
-    name = f"step-{state.step:07d}"
-    if state.decay_of:
-        name += f"-of-{state.decay_of}"
-    return name
-
-
-def _file_name(rank: int) -> str:
-    return f"rank-{rank}.safetensors"
+def _folders(run: Path, pattern: str) -> list[Path]:
+    names = {name for _ in range(LOOKS) for name in files.names_in(run / CHECKPOINTS)}
+    return [run / CHECKPOINTS / name for name in sorted(names) if re.fullmatch(pattern, name)]

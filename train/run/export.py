@@ -1,8 +1,7 @@
 """`dflash export`: a checkpoint to a drafter that engines serve."""
 
 import json
-import shutil
-from contextlib import suppress
+import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,17 +9,25 @@ from typing import Literal
 from torch import Tensor
 
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.errors import Unreachable, UserError
 from dflash_pipeline.common.settings import Location, local_path
-from dflash_pipeline.common.storage.files import PARTIAL, replace_folder, write_atomic, writing
-from dflash_pipeline.train.compute.optimizer import WEIGHT
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.common.target.hub import HUB_NAME
+from dflash_pipeline.train.compute.optimizer import WEIGHT, is_matrix
 from dflash_pipeline.train.model.architectures import config_from_json
 from dflash_pipeline.train.model.engines import serving_commands
-from dflash_pipeline.train.model.saved import CARD, CONFIG, PROVENANCE, WEIGHTS, SavedDrafter, weights_file
+from dflash_pipeline.train.model.provenance import Provenance
+from dflash_pipeline.train.model.saved import CARD, CONFIG, WEIGHTS, weights_file
 
-from .checkpoints import FC, SERVED_FC, Checkpoint, best, list_checkpoints
-from .state import State, Validation
+from .checkpoints import Checkpoint, best, list_checkpoints, unreadable_checkpoints
+from .divergence import divergence
+from .drafter_folder import put_drafter
+from .seals import MARKDOWN_COMMENT, sealed_text
+from .state import Validation
 from .templates import render
+from .tensor_files import FC, SERVED_FC, opened
+
+MAX_WEIGHT_RMS = 100  # of a layer's matrix. They start at 0.02, and a step at the usual rate moves them by 0.001.
 
 
 @dataclass(frozen=True)
@@ -34,36 +41,61 @@ class Exported:
 
 def export(run: Location, out: Location, *, pick: Literal["best", "last"] = "best") -> Exported:
     """Writes the drafter of a run's best checkpoint, or its last. The run may still be going."""
-    run = local_path(run, "The run")
+    run = Path(local_path(run, "The run"))
     folder = Path(local_path(out, "--out")).resolve()
-    holds_files = folder.is_dir() and any(folder.iterdir())
-    if folder.is_file() or (holds_files and not (folder / PROVENANCE).exists()):
-        raise UserError(f"{out} holds something other than an exported drafter. Choose a new or empty folder.")
+    for damaged in unreadable_checkpoints(run):
+        say(f"Passing over {damaged}, whose state.json is damaged.")
     passed_over: set[Path] = set()
+    cause = None  # of the divergence of the last one that was passed over for it
     # They are listed anew each time, because a run that is going prunes them.
-    while checkpoints := [one for one in list_checkpoints(Path(run)) if one.folder not in passed_over]:
+    while checkpoints := [one for one in list_checkpoints(run) if one.folder not in passed_over]:
         checkpoint = best(checkpoints) if pick == "best" else checkpoints[-1]
-        with suppress(FileNotFoundError):
-            if checkpoint.is_intact():
-                return _export(checkpoint, folder)
-        say(f"Passing over {checkpoint.folder}, which is damaged or has just been pruned.")
         passed_over.add(checkpoint.folder)
+        weights = _intact_weights(checkpoint)
+        if weights is None:
+            say(f"Passing over {checkpoint.folder}, which is damaged or has just been pruned.")
+            continue
+        cause = divergence(checkpoint.state) or _fault_in(weights)
+        if cause is None:
+            return _export(checkpoint, weights, folder)
+        if pick == "last":
+            raise UserError(
+                f"{checkpoint.folder} has diverged: {cause}. --pick best takes a sound one, if there is one."
+            )
+        say(f"Passing over {checkpoint.folder}, which has diverged: {cause}.")
+    if cause:
+        raise UserError(f"{run} has no sound checkpoint, because it diverged: {cause}.")
     raise UserError(f"{run} has no intact checkpoint. Give the --out folder of a `dflash train` that has saved.")
 
 
-def _export(checkpoint: Checkpoint, folder: Path) -> Exported:
+def checkpoint_divergence(checkpoint: Checkpoint) -> str | None:
+    """It looks at the weights too, since no loss has yet shown what the last step did to them."""
+    return divergence(checkpoint.state) or _fault_in(_served_weights(checkpoint))
+
+
+def _fault_in(weights: dict[str, Tensor]) -> str | None:
+    for name, weight in weights.items():
+        if not weight.isfinite().all():
+            return f"its tensor {name} is not finite"
+        # fc is served with the features' scale folded in, so any size may be right for it.
+        if is_matrix(name) and name != FC and weight.float().square().mean() > MAX_WEIGHT_RMS**2:
+            return f"its tensor {name} has blown up, to values of {float(weight.abs().max()):.2g}"
+    return None
+
+
+def _export(checkpoint: Checkpoint, weights: dict[str, Tensor], folder: Path) -> Exported:
     state = checkpoint.state
-    config = config_from_json(state.drafter)
+    try:
+        config = config_from_json(state.drafter)
+        contents = {WEIGHTS: weights_file(config, weights), CONFIG: json.dumps(state.drafter, indent=2).encode()}
+    except UserError as error:
+        raise UserError(f"Cannot export {checkpoint.folder}: {error}.") from None
     commands = serving_commands(config, state.target.name, str(folder))
-    provenance = _provenance(state)
-    if not _holds_already(folder, provenance):
-        files = {
-            WEIGHTS: weights_file(config, _served_weights(checkpoint)),
-            CONFIG: json.dumps(state.drafter, indent=2).encode(),
-            CARD: render("card.md.jinja", state=state, config=config, commands=commands),
-            PROVENANCE: provenance,  # last, since it vouches for the others
-        }
-        _put_in_place(folder, files)
+    is_on_hub = bool(re.fullmatch(HUB_NAME, state.target.name))
+    card = render("card.md.jinja", state=state, config=config, commands=commands, is_on_hub=is_on_hub)
+    contents[CARD] = sealed_text(card, MARKDOWN_COMMENT)
+    validation = asdict(state.validation) if state.validation else None
+    put_drafter(folder, contents, Provenance(state.target, state.step, state.recipe, validation, state.files))
     return Exported(
         drafter=str(folder),
         step=state.step,
@@ -73,40 +105,21 @@ def _export(checkpoint: Checkpoint, folder: Path) -> Exported:
     )
 
 
-def _provenance(state: State) -> bytes:
-    content = asdict(state)
-    provenance = {name: content[name] for name in ("target", "step", "recipe", "validation")}
-    return json.dumps(provenance | {"checkpoint": state.files}, indent=2).encode()
+def _intact_weights(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """None if the checkpoint is damaged, or has gone."""
+    try:
+        return _served_weights(checkpoint) if checkpoint.is_intact() else None
+    except Unreachable:
+        if files.exists(checkpoint.folder):
+            raise
+        return None
 
 
 def _served_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    with checkpoint.opened() as stored:
+    with opened(checkpoint) as stored:
         keys = {key.removeprefix(f"{WEIGHT}/"): key for key in stored.files if key.startswith(f"{WEIGHT}/")}
         keys[FC] = SERVED_FC
         return {name: stored.tensor(key).bfloat16() for name, key in keys.items()}
-
-
-def _put_in_place(folder: Path, files: dict[str, bytes]) -> None:
-    partial = folder.with_name(folder.name + PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)
-    for name, data in files.items():
-        write_atomic(partial / name, [data])
-    with writing(folder):
-        if not folder.is_dir():
-            replace_folder(partial, folder)
-            return
-        (folder / PROVENANCE).write_text("{}")  # while old and new files are mixed, it vouches for nothing
-        for name in files:  # one by one, so that whatever else the user keeps there stays
-            (partial / name).replace(folder / name)
-        partial.rmdir()
-
-
-def _holds_already(folder: Path, provenance: bytes) -> bool:
-    try:
-        SavedDrafter.open(folder)
-        return (folder / PROVENANCE).read_bytes() == provenance
-    except (UserError, OSError):
-        return False
 
 
 def _acceptance_length(validation: Validation | None) -> float | None:

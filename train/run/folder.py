@@ -1,83 +1,89 @@
-"""A run's folder: claiming it, and noting what the run was started with, so that only the same command resumes it."""
+"""A run's folder: what is in it, and the proof that a file there is the run's own and may be replaced."""
 
-import json
+import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import tomli_w
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.train.model.provenance import RUNS_DRAFTER
 
-from dflash_pipeline.common.errors import UserError, refuse_changes
-from dflash_pipeline.common.storage.files import locked, write_atomic
-from dflash_pipeline.train.compute.schedule import Schedule
-from dflash_pipeline.train.model.saved import RUNS_DRAFTER
+from .checkpoints import CHECKPOINTS, list_checkpoints
+from .run_file import RUN_FILE, read_run_file
+from .seals import TOML_COMMENT, is_sealed_text
 
-from .checkpoints import CHECKPOINTS, Checkpoint, list_checkpoints
-from .metrics import METRICS
-from .spec import RunSpec
-from .state import FORMAT_VERSION
-
-RUN_FILE = "run.json"
+BULLETIN = "status.json"
 CONFIG_FILE = "config.toml"
 LOCK = ".lock"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
+TENSORBOARD = "tensorboard"
+RUNS_OWN = (RUN_FILE, CHECKPOINTS, RUNS_DRAFTER, CONFIG_FILE, METRICS, TENSORBOARD, REPORT)
+REPORTS_TITLE = b": drafter training</title>"
+BULLETINS_KEYS = (b'"started":', b'"news":', b'"posted":', b'"failed":', b'"xxh3":')
 
 
-@dataclass(frozen=True)
-class _RunFile:
-    version: int
-    identity: dict[str, Any]
-    warmup_steps: int
-    steps: int
+def require_run_or_room(out: Path) -> None:
+    """Raises unless the folder is a run's, or holds nothing by a name that a run writes."""
+    if files.is_file(out):
+        raise UserError(f"{out} is not a run's folder, but a file. Choose a new --out.")
+    taken = [name for name in RUNS_OWN if files.exists(out / name)]
+    if not may_write(out / BULLETIN):
+        taken.append(BULLETIN)
+    has_run_file = files.is_file(out / RUN_FILE) and read_run_file(out)
+    if taken and not has_run_file and not (files.is_folder(out / CHECKPOINTS) and list_checkpoints(out)):
+        raise UserError(
+            f"{out} is not a run's folder, and training would overwrite its {', '.join(taken)}. Choose a new --out."
+        )
 
 
 @contextmanager
 def exclusive(out: Path) -> Iterator[None]:
-    """Locks the folder, after checking that it is a run's or holds nothing that a run writes."""
-    is_in_use = any((out / name).exists() for name in (RUNS_DRAFTER, CHECKPOINTS, CONFIG_FILE, METRICS))
-    if out.is_file() or (is_in_use and not (out / RUN_FILE).exists()):
-        raise UserError(f"{out} is not a run's folder, and training would overwrite what it holds. Choose a new --out.")
-    with locked(out / LOCK, f"Another `dflash train` is running in {out}. Give each run its own --out."):
+    require_run_or_room(out)
+    with files.locked(out / LOCK, f"Another `dflash train` is running in {out}. Give each run its own --out."):
         yield
 
 
-def describe_run(spec: RunSpec) -> None:
-    run_file = _RunFile(FORMAT_VERSION, spec.description.identity, spec.schedule.warmup, spec.schedule.steps)
-    write_atomic(spec.out / RUN_FILE, [json.dumps(asdict(run_file), indent=1).encode()])
-    table = {name.replace("_", "-"): value for name, value in spec.description.options.items()}
-    write_atomic(spec.out / CONFIG_FILE, [tomli_w.dumps({"train": table}).encode(errors="replace")])
+def tidy(out: Path) -> None:
+    """Deletes what killed writes have left, and names the files that the run will not touch."""
+    for name in (RUN_FILE, CONFIG_FILE, METRICS, REPORT):
+        files.delete_partials(out / name)
+    for name in _PROOFS:
+        if not may_write(out / name):
+            say(f"{out / name} is not as the run wrote it, so it is left alone. Move it away to have the run's own.")
 
 
-def continuing(spec: RunSpec, length_is_given: bool, warmup_is_given: bool) -> RunSpec:
-    """Takes the run's own length and warm-up where the command gives none. Any other change is refused."""
-    checkpoints = list_checkpoints(spec.out)
-    if not checkpoints:  # there is nothing to lose yet, so anything may change
-        return spec
-    started = _read_run_file(spec.out / RUN_FILE)
-    schedule = spec.schedule
-    if not length_is_given:
-        schedule = replace(schedule, steps=started.steps)
-    if not warmup_is_given:
-        schedule = replace(schedule, warmup=started.warmup_steps)
-
-    before = started.identity | {"warmup_steps": started.warmup_steps, "steps": started.steps}
-    now = spec.description.identity | {"warmup_steps": schedule.warmup}
-    if _discards_steps(schedule, started.steps, checkpoints):  # any other change of length is welcome
-        now["steps"] = schedule.steps
-    refuse_changes(f"The run {spec.out}", before, now, "Restore them to resume, or choose a new --out.")
-    return replace(spec, schedule=schedule)
-
-
-def _discards_steps(schedule: Schedule, old_length: int, checkpoints: list[Checkpoint]) -> bool:
-    """Whether the run is to be shorter, and has already passed the step at which the shorter one begins to decay."""
-    steps_taken = [checkpoint.state.step for checkpoint in checkpoints if checkpoint.state.leads_to(old_length)]
-    return schedule.steps < old_length and max(steps_taken, default=0) > schedule.decay_from
-
-
-def _read_run_file(path: Path) -> _RunFile:
+def may_write(path: Path) -> bool:
+    """For the config, the report and the bulletin. A run can do without them, so a user's file may stand there."""
+    if files.is_folder(path):
+        return False
     try:
-        content = json.loads(path.read_bytes())
-        return _RunFile(content["version"], dict(content["identity"]), content["warmup_steps"], content["steps"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. `dflash export` still works; continue from that with --init.") from None
+        data = files.read_file(path)
+    except FileNotFoundError:
+        return True
+    return not data or _PROOFS[path.name](data)
+
+
+def _is_config(data: bytes) -> bool:
+    if is_sealed_text(data, TOML_COMMENT):
+        return True
+    with suppress(ValueError, RecursionError):  # the first release wrote no seal, no comment and no other table
+        tables = tomllib.loads(data.decode())
+        has_comment = any(line.startswith(b"#") for line in data.splitlines())
+        spells_out_defaults = b"\ndry-run = false\n" in data and b"\nretarget = " in data
+        return list(tables) == ["train"] and spells_out_defaults and not has_comment
+    return False
+
+
+def _is_report(data: bytes) -> bool:
+    return REPORTS_TITLE in data
+
+
+def _is_bulletin(data: bytes) -> bool:
+    """A flipped bit may cost it a key."""
+    return sum(key not in data for key in BULLETINS_KEYS) <= 1
+
+
+_PROOFS = {CONFIG_FILE: _is_config, REPORT: _is_report, BULLETIN: _is_bulletin}

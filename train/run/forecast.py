@@ -8,8 +8,8 @@ from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.model.architectures import empty_drafter
 
-from .checkpoints import FC
 from .spec import RunSpec
+from .tensor_files import FC
 from .worker import warm_trainer
 
 STEPS = 3  # the first is not counted

@@ -1,20 +1,20 @@
 """The training loop, as every rank runs it: next packs, step, validate, log, save."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
 from dflash_pipeline.common.console import say, show_progress
-from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.errors import Unreachable, UserError
 from dflash_pipeline.train.distributed.team import Team
 
-from . import checkpoints
+from . import checkpoints, tensor_files
+from .divergence import Signs, diverged_error, guessing_loss, health_after, is_hopeless
 from .metrics import MetricsLog, StepMetrics
-from .report import write_report
+from .news import TrainingNews
 from .spec import RunSpec
-from .state import State
-from .trainer import Trainer
-
-MAX_SKIPPED_IN_A_ROW = 10
+from .state import FORMAT_VERSION, State, Validation
+from .trainer import StepResult, Trainer
 
 
 def owes_validation(spec: RunSpec, state: State) -> bool:
@@ -23,13 +23,15 @@ def owes_validation(spec: RunSpec, state: State) -> bool:
 
 
 class Loop:
-    def __init__(self, spec: RunSpec, team: Team, trainer: Trainer, resumed: State | None) -> None:
+    def __init__(self, spec: RunSpec, team: Team, trainer: Trainer, resumed: State | None, news: TrainingNews) -> None:
         self.spec = spec
         self.team = team
         self.trainer = trainer
         self.leads = team.worker.leads
         recipe = spec.description.recipe | {"warmup_steps": spec.schedule.warmup}
-        self.state = resumed or State(0, spec.drafter.to_json(), spec.description.target, recipe)
+        state = resumed or State(0, spec.drafter.to_json(), spec.description.target, recipe)
+        self.state = replace(state, version=FORMAT_VERSION, length=spec.schedule.steps, inputs=spec.description.inputs)
+        self.news = news
         self.saved_step = resumed.step if resumed else None
         self.log = MetricsLog(spec.out, spec.description, self.saved_step, writes=self.leads)
 
@@ -45,7 +47,7 @@ class Loop:
                 metrics = None
                 try:
                     result = self.trainer.step(packs, schedule.rate(self.state.step))
-                    self.state = self.state.after_step(schedule, result.skipped)
+                    self._count_step(result)
                     metrics = StepMetrics.of(result, self.state, self.spec.data, self.team.device)
                     if self.spec.saves_at(self.state.step):
                         self._validate()
@@ -54,8 +56,8 @@ class Loop:
                         self.log.add_step(metrics, None)
                     raise self._saved_after(error) from None
                 self.log.add_step(metrics, self.state.validation)
-                if result.skipped:
-                    self._note_skipped_step()
+                if is_hopeless(self.state):
+                    raise diverged_error(self.state)
                 if self.spec.saves_at(self.state.step):
                     self._save()
                 progress.update(self.state.step, metrics.summary())
@@ -71,28 +73,49 @@ class Loop:
         elif self.saved_step and owes_validation(self.spec, self.state):
             self._validate()
             if self.state.validation:
-                self.log.complete_step(self.state.step, self.state.validation)
-                self._save()
+                self.team.on_leader(partial(self._complete_saved_step, self.state.validation))
+
+    def _complete_saved_step(self, validation: Validation) -> None:
+        self.log.complete_step(self.state.step, validation)
+        folder = checkpoints.folder_of(self.spec.out, self.state.step, self.state.decay_of)
+        checkpoints.write_state(folder, self.state)
+
+    def _count_step(self, result: StepResult) -> None:
+        spec = self.spec
+        state = self.state.after_step(spec.schedule, result.skipped)
+        totals = result.totals
+        if result.skipped:
+            self._say(f"Step {state.step:,} is skipped: its loss or gradient is not finite.")
+        elif totals.weight:
+            guessing = guessing_loss(spec.drafter.vocabulary, spec.loss.l1)
+            warms_up = state.step <= spec.schedule.warmup
+            signs = Signs(totals.mean_loss, sum(totals.by_slot), result.gradient_norm)
+            state = replace(state, health=health_after(state, signs, guessing, warms_up))
+        self.state = state
+        self.news.steps_done = state.step
 
     def _validate(self) -> None:
         validation = self.trainer.validate()
-        self.state = replace(self.state, validation=validation)
-        if validation and self.leads:
-            say(f"Step {self.state.step:,}: validation acceptance length {validation.acceptance_length:.3f}")
+        if validation is None:
+            return
+        failures = 0
+        if math.isfinite(validation.loss):
+            self._say(f"Step {self.state.step:,}: validation acceptance length {validation.acceptance_length:.3f}")
+        else:
+            self._say(f"Step {self.state.step:,}: the validation loss is not finite.")
+            failures = self.state.health.failed_validations + 1
+            validation = None
+        health = replace(self.state.health, failed_validations=failures)
+        self.state = replace(self.state, validation=validation, health=health)
 
-    def _note_skipped_step(self) -> None:
+    def _say(self, message: str) -> None:
         if self.leads:
-            say(f"Step {self.state.step} is skipped: its loss or gradient is not finite.")
-        if self.state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise UserError(
-                f"The last {MAX_SKIPPED_IN_A_ROW} steps had no finite loss or gradient. Check the GPUs with "
-                "`dflash doctor`, or start a run with a lower --lr or --precision bf16."
-            )
+            say(message)
 
     def _save(self) -> None:
-        checkpoints.save(self.spec.out, self.state, self.trainer.tensors(), self.team)
+        tensor_files.save(self.spec.out, self.state, self.trainer.tensors(), self.team)
         self.saved_step = self.state.step
-        self.team.on_leader(partial(_tidy, self.spec))
+        self.team.on_leader(partial(_prune, self.spec))
 
     def _saved_after(self, error: UserError) -> UserError:
         """Saves the run, and returns the error with word of that."""
@@ -101,6 +124,8 @@ class Loop:
         return type(error)(f"{error}\nThe run is saved at step {self.state.step:,}. The same command resumes it.")
 
 
-def _tidy(spec: RunSpec) -> None:
-    checkpoints.prune(spec.out, spec.keep, spec.schedule.steps)
-    write_report(spec)
+def _prune(spec: RunSpec) -> None:
+    try:
+        checkpoints.prune(spec.out, spec.keep, spec.schedule.steps)
+    except Unreachable as error:  # they only take room, and the next save tries again
+        say(f"Older checkpoints stay for now. {error}")

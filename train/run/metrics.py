@@ -1,27 +1,21 @@
 """A run's figures, step by step: metrics.jsonl, TensorBoard and, if asked, Weights & Biases."""
 
-import json
-import math
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
-from dflash_pipeline.common.storage.files import write_atomic, writing
 from dflash_pipeline.common.workers.devices import peak_memory
 
+from .board import Board
+from .folder import TENSORBOARD
+from .metrics_file import Figures, add_to_step, append_metrics, drop_steps_after
 from .spec import Description, TrainingData
 from .state import State, Validation
 from .trainer import StepResult
-
-METRICS = "metrics.jsonl"
-Figures = dict[str, Any]  # a line of that file: a step's metrics, and its validation's with val_ before their names
 
 
 @dataclass(frozen=True)
@@ -64,18 +58,6 @@ class StepMetrics:
         return f"loss {self.loss:.3f}, {rate}, acceptance length {self.acceptance_length:.2f}"
 
 
-def read_metrics(run: Path) -> Iterator[Figures]:
-    """The lines up to the first that a crash tore."""
-    if not (run / METRICS).exists():
-        return
-    with (run / METRICS).open("rb") as file:
-        for line in file:
-            try:
-                yield json.loads(line)
-            except ValueError:
-                return
-
-
 class MetricsLog:
     """A context. Every rank has one, and it does nothing unless it `writes`."""
 
@@ -91,23 +73,13 @@ class MetricsLog:
         """Drops the steps after the one that the run resumes at, since those are taken again."""
         if not self.writes:
             return self
-        from torch.utils.tensorboard import SummaryWriter
-
-        kept = takewhile(lambda figures: figures["step"] <= self.last_kept_step, read_metrics(self.run))
-        write_atomic(self.run / METRICS, map(_line, kept))
-        with writing(self.run):
-            self._board = SummaryWriter(self.run / "tensorboard", purge_step=self.last_kept_step + 1)
+        drop_steps_after(self.run, self.last_kept_step)
+        self._board = Board(self.run / TENSORBOARD, first_step=self.last_kept_step + 1)
         if self.description.wandb_project:
             self._wandb = _start_wandb(self.run, self.description)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self.writes:
-            return
-        try:
-            self._board.close()
-        except OSError as error:  # a full disk has been reported already, with its remedy
-            say(f"The TensorBoard log is incomplete: {error.strerror}.")
         if self._wandb:
             self._wandb.finish()
 
@@ -119,22 +91,15 @@ class MetricsLog:
 
     def complete_step(self, step: int, validation: Validation) -> None:
         """For a step that was logged before its validation had run."""
-
-        def completed(figures: Figures) -> Figures:
-            return figures | _validation_figures(validation) if figures["step"] == step else figures
-
         if self.writes:
-            write_atomic(self.run / METRICS, (_line(completed(figures)) for figures in read_metrics(self.run)))
+            add_to_step(self.run, step, _validation_figures(validation))
 
     def _add(self, figures: Figures) -> None:
         if not self.writes:
             return
         numbers = {name: value for name, value in figures.items() if not isinstance(value, list)}
-        with writing(self.run / METRICS):
-            with (self.run / METRICS).open("ab") as file:
-                file.write(_line(figures))
-            for name in numbers.keys() - {"step"}:
-                self._board.add_scalar(name, numbers[name], figures["step"])
+        append_metrics(self.run, figures)
+        self._board.add(figures["step"], {name: value for name, value in numbers.items() if name != "step"})
         if self._wandb:
             self._wandb.log(numbers)
 
@@ -161,9 +126,3 @@ def _validation_figures(validation: Validation | None) -> Figures:
     if validation is None:
         return {}
     return {f"val_{name}": value for name, value in asdict(validation).items()}
-
-
-def _line(figures: Figures) -> bytes:
-    """JSON has no NaN or infinity, so they become null."""
-    not_finite = [name for name, value in figures.items() if isinstance(value, float) and not math.isfinite(value)]
-    return json.dumps(figures | dict.fromkeys(not_finite)).encode() + b"\n"

@@ -1,20 +1,69 @@
-"""report.html: a run's curves, settings and serving commands on one page that needs nothing else."""
+"""report.html: a run's status, curves, settings and serving commands on one page that needs nothing else."""
 
+import threading
+import time
 from collections import defaultdict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
-from dflash_pipeline.common.storage.files import write_atomic
+from dflash_pipeline.common.console import say
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.status import describe
+from dflash_pipeline.common.storage.files import read_file, write_atomic
+from dflash_pipeline.common.storage.retries import impatient
 from dflash_pipeline.train.model.engines import serving_commands
-from dflash_pipeline.train.model.saved import RUNS_DRAFTER
+from dflash_pipeline.train.model.provenance import RUNS_DRAFTER
 
 from .charts import Point, make_chart
-from .metrics import Figures, read_metrics
+from .folder import REPORT, may_write
+from .metrics_file import Figures, read_metrics
 from .spec import RunSpec
+from .status import run_status
 from .templates import render
 
-REPORT = "report.html"
+Outcome = Literal["done", "stopped"]
+REFRESH_SECONDS = 20
+REST_FACTOR = 100  # after writing the page, its thread rests at least this many times as long as it computed
+LAST_PAGE_SECONDS = 30
+DONE_MARK = b'<body data-state="done">'
 MAX_POINTS = 400  # a longer curve is averaged down to this many
-PLOTTED = ("loss", "val_loss", "acceptance_length", "val_acceptance_length", "tokens_per_second")
+PLOTTED = ("loss", "val_loss", "acceptance_length", "val_acceptance_length", "lr", "grad_norm", "tokens_per_second")
+
+
+class LiveReport:
+    """A context. Once started, a thread keeps the page fresh, and its last version says how the command ended."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec = spec
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def start(self) -> None:
+        write_report(self.spec)
+        self._thread = threading.Thread(target=self._keep_fresh, daemon=True)
+        self._thread.start()
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        if self._thread:
+            self._ended.set()
+            self._thread.join(LAST_PAGE_SECONDS)
+            write_report(self.spec, "stopped" if failure else "done")
+
+    def says_done(self) -> bool:
+        with suppress(FileNotFoundError):
+            return DONE_MARK in read_file(self.spec.out / REPORT)
+        return False
+
+    def _keep_fresh(self) -> None:
+        cost = 0.0
+        while not self._ended.wait(max(REFRESH_SECONDS, REST_FACTOR * cost)):
+            began = time.thread_time()
+            write_report(self.spec)
+            cost = time.thread_time() - began
 
 
 @dataclass
@@ -38,10 +87,20 @@ class _Curve:
         stretch.count += 1
 
     def points(self) -> list[Point]:
-        return [Point(sums.steps / sums.count, sums.values / sums.count) for sums in self.sums.values()]
+        return [Point(sums.steps / sums.count, sums.values / sums.count) for _, sums in sorted(self.sums.items())]
 
 
-def write_report(spec: RunSpec) -> None:
+def write_report(spec: RunSpec, outcome: Outcome | None = None) -> None:
+    """An `outcome` is for a command that is about to end, and so still looks alive. A failure never ends the run."""
+    try:
+        with impatient():
+            if may_write(spec.out / REPORT):
+                write_atomic(spec.out / REPORT, [_page(spec, outcome)])
+    except UserError as error:
+        say(f"The report is out of date. {error}")
+
+
+def _page(spec: RunSpec, outcome: Outcome | None) -> bytes:
     curves = {name: _Curve(spec.schedule.steps // MAX_POINTS + 1) for name in PLOTTED}
     latest: Figures = {}
     for figures in read_metrics(spec.out):
@@ -57,19 +116,27 @@ def write_report(spec: RunSpec) -> None:
     charts = [
         make_chart("Loss", "step", with_validation("loss"), logarithmic=True),  # or the first steps flatten the rest
         make_chart("Acceptance length", "step", with_validation("acceptance_length")),
+        make_chart("Learning rate", "step", {"training": curves["lr"].points()}),
+        make_chart("Gradient norm", "step", {"training": curves["grad_norm"].points()}, logarithmic=True),
         make_chart("Tokens a second", "step", {"training": curves["tokens_per_second"].points()}),
         make_chart("Share of blocks accepted up to each slot", "slot", {"validation": by_slot}),
     ]
+    status = run_status(spec.out)
+    if outcome:
+        status = replace(status, state=outcome, rate=None, seconds_left=None)
     run = spec.out.resolve()
     target = spec.description.target.name
-    page = render(
+    return render(
         "report.html.jinja",
         name=run.name,
         target=target,
         steps=spec.schedule.steps,
+        state=status.state,
+        status=describe(status),
+        written=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        refresh_seconds=REFRESH_SECONDS,
         last=latest,
         charts=[chart for chart in charts if chart.series],
-        settings=spec.description.options | {"warmup_steps": spec.schedule.warmup},
+        settings=spec.options,
         commands=serving_commands(spec.drafter, target, str(run / RUNS_DRAFTER)),
     )
-    write_atomic(spec.out / REPORT, [page])

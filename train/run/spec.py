@@ -9,9 +9,10 @@ from dflash_pipeline.train.compute.recipe import LossRecipe
 from dflash_pipeline.train.compute.schedule import Schedule
 from dflash_pipeline.train.data.order import Packing
 from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.model.provenance import TargetId
 from dflash_pipeline.train.model.saved import SavedDrafter
 
-from .state import TargetId
+from .state import Inputs
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Description:
     options: dict[str, Any]  # every setting that has a value
     recipe: dict[str, Any]  # those that define the result
     identity: dict[str, Any]  # the recipe and the content of the inputs, which must be the same to resume
+    inputs: Inputs
     wandb_project: str | None
 
 
@@ -63,6 +65,14 @@ class RunSpec:
     keep: int
     stall_timeout: float
     description: Description
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that repeat this run. A resumed one has its length or warm-up from an earlier command."""
+        options = self.description.options | {"warmup_steps": self.schedule.warmup}
+        if "epochs" not in options:
+            options["steps"] = self.schedule.steps
+        return options
 
     def saves_at(self, step: int) -> bool:
         return step % self.save_every == 0 or step in (self.schedule.decay_from, self.schedule.steps)

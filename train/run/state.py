@@ -4,14 +4,33 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash_pipeline.train.compute.schedule import Schedule
+from dflash_pipeline.train.model.provenance import TargetId
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
-class TargetId:
-    name: str
-    fingerprint: str
+class CacheId:
+    identity: str
+    calibration: str  # its checksum
+
+
+@dataclass(frozen=True)
+class Inputs:
+    caches: list[CacheId]
+    init: str | None  # the checksum of the drafter that is fine-tuned
+    separates_prompts: bool  # whether prompts that one cache holds out are left out of the others
+
+
+@dataclass(frozen=True)
+class Health:
+    """What divergence.py remembers of the steps so far."""
+
+    first_loss: float | None = None
+    blown_up_at: int | None = None  # the step, until the loss has come down again
+    most_accepted_drafts: float = 0.0  # for each block, in any one step
+    useless_in_a_row: int = 0
+    failed_validations: int = 0  # in a row
 
 
 @dataclass(frozen=True)
@@ -34,14 +53,15 @@ class State:
     initial_validation: Validation | None = None  # of step 0, when fine-tuning
     files: dict[str, str] = field(default_factory=dict)  # the checksums of a checkpoint's tensor files
     version: int = FORMAT_VERSION
+    # Format 1 has none of these.
+    length: int | None = None  # the number of steps that the run was aiming at
+    inputs: Inputs | None = None
+    health: Health = Health()
 
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "State":
-        fields: dict[str, Any] = content | {"target": TargetId(**content["target"])}
-        for name in ("validation", "initial_validation"):
-            if content[name] is not None:
-                fields[name] = Validation(**content[name])
-        return cls(**fields)
+    @property
+    def warmup(self) -> int | None:
+        steps = self.recipe.get("warmup_steps")
+        return steps if isinstance(steps, int) and steps > 0 else None
 
     def after_step(self, schedule: Schedule, skipped: bool) -> "State":
         step = self.step + 1

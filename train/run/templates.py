@@ -1,9 +1,12 @@
 """Pages for people, filled from the Jinja files in this folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+
+from dflash_pipeline.common.printable import printable
 
 
 def render(template: str, **values: Any) -> bytes:
@@ -13,4 +16,14 @@ def render(template: str, **values: Any) -> bytes:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    return environment.get_template(template).render(values).encode(errors="replace") + b"\n"
+    environment.filters["code"] = _markdown_code
+    return printable(environment.get_template(template).render(values)).encode() + b"\n"
+
+
+def _markdown_code(text: str) -> str:
+    """A span on one line, whose fence is longer than any run of backticks in it."""
+    text = text.replace("\n", "\\n")
+    if "`" not in text:
+        return f"`{text}`"
+    fence = "`" + max(re.findall("`+", text), key=len)
+    return f"{fence} {text} {fence}"

@@ -29,9 +29,10 @@ from dflash_pipeline.train.distributed.parallel import Replicated, Sharded
 from dflash_pipeline.train.distributed.team import WAITING, Team
 from dflash_pipeline.train.model.architectures import empty_drafter
 
-from .checkpoints import FC, FEATURE_SCALE, SERVED_FC, Checkpoint
+from .checkpoints import Checkpoint
 from .spec import RunSpec
-from .state import Validation
+from .state import CacheId, Validation
+from .tensor_files import FC, FEATURE_SCALE, SERVED_FC, opened
 from .totals import Tally, Totals
 
 CLIP_NORM = 1.0
@@ -58,6 +59,9 @@ class Trainer:
         self.compiler = compiler
         self.device = team.device
         caches = [FeatureCache.open(url) for url in spec.data.caches]
+        for cache, expected in zip(caches, spec.description.inputs.caches):
+            if CacheId(cache.identity, cache.calibration_checksum()) != expected:
+                raise UserError(f"The cache {cache.url} is not the one that this command found there at its start.")
         tile = TILE if compiler.compiles else None
         shape = PackShape(spec.data.pack_tokens, spec.data.anchors, spec.drafter.block_size, tile)
         self.reader = PackReader(caches, shape, self.device)
@@ -120,14 +124,14 @@ class Trainer:
         return StepResult(totals, lr, norm, time.perf_counter() - began)
 
     def validate(self) -> Validation | None:
-        """None if nothing is held out, or the loss is not finite."""
+        """None if nothing with a label is held out."""
         held_out = self.spec.data.held_out
         if not held_out:
             return None
         plans = held_out.share(range(len(held_out)), self.team.worker.rank, self.team.worker.world)
         with self._feed(plans) as packs:
             totals = self.accumulate(packs, len(plans), backward=False)
-        if not math.isfinite(totals.mean_loss):
+        if not totals.weight:
             return None
         return Validation(totals.mean_loss, totals.acceptance_length, totals.by_slot)
 
@@ -186,7 +190,13 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.team.watchdog.doing("loading a checkpoint")
-        with checkpoint.opened() as stored:
+        with opened(checkpoint) as stored:
+            # In format 1 this is all that a checkpoint keeps of a calibration.
+            if not stored.tensor(FEATURE_SCALE).equal(self.feature_maps[0].scale.cpu()):
+                raise UserError(
+                    f"{checkpoint.folder} was trained on features of another scale, so the first cache has been "
+                    "rebuilt since. Restore it to resume, or choose a new --out."
+                )
             for key, tensor in self.optimizer.tensors().items():
                 tensor.copy_(stored.tensor(key))
         self.parallel.publish(self.optimizer.masters)

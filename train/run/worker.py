@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.files import exists
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.common.workers.signals import on_stop_signal
 from dflash_pipeline.train.distributed.team import Team
 
 from .checkpoints import SHARED_FOLDER, Checkpoint
-from .folder import RUN_FILE
 from .loop import Loop
+from .news import RunBulletin, TrainingNews
+from .report import write_report
+from .run_file import RUN_FILE
 from .spec import RunSpec
 from .trainer import Trainer
 
@@ -26,13 +29,25 @@ MEMORY_ADVICE = (
 
 
 def work(worker: Worker, spec: RunSpec, resumed: Checkpoint | None) -> None:
-    team = Team(worker, spec.stall_timeout)
-    with on_stop_signal(team.stop.request), warm_trainer(team, spec) as trainer:
-        if not all(team.gather((spec.out / RUN_FILE).exists())):
+    bulletin = RunBulletin(spec.out)
+
+    def note_abort(error: UserError) -> None:
+        bulletin.note_error(str(error))
+        write_report(spec, outcome="stopped")
+
+    team = Team(worker, spec.stall_timeout, note_abort)
+    state = resumed.state if resumed else None
+    news = TrainingNews(team.watchdog, state.step if state else 0, spec.schedule.steps)
+    with (
+        on_stop_signal(team.stop.request),
+        bulletin.posting(news) if worker.leads else nullcontext(),
+        warm_trainer(team, spec) as trainer,
+    ):
+        if not all(team.gather(exists(spec.out / RUN_FILE))):
             raise UserError(f"Some ranks cannot see {spec.out}. {SHARED_FOLDER}")
         if resumed:
             trainer.restore(resumed)
-        Loop(spec, team, trainer, resumed.state if resumed else None).run()
+        Loop(spec, team, trainer, state, news).run()
 
 
 @contextmanager

@@ -10,6 +10,9 @@ from dflash_pipeline.train.evaluate import results, speculation
 from dflash_pipeline.train.evaluate.speculation import decode
 from support.chats import write_rows
 from support.commands import dflash, train_to
+from support.hubs import MODEL, hub_server
+from support.processes import finish, start
+from support.results import files_of
 from support.targets import load_target, make_target, solo_features
 
 
@@ -71,3 +74,12 @@ def test_a_drafter_of_another_target_is_refused(tmp_path, run, target, data):
         evaluated(run, make_target(tmp_path, num_hidden_layers=8), data=data)
     with pytest.raises(UserError, match="not a DFlash drafter"):
         evaluated(target, target, data=data)
+
+
+def test_a_revision_chooses_the_commit_of_a_target_on_the_hub(tmp_path, run, target, data):
+    with hub_server(tmp_path) as hub:
+        hub.push("main", {"config.json": b"{}"})
+        hub.push("v1", files_of(target))
+        command = ["eval", "--target", MODEL, "--revision", "v1", "--drafter", run, "--data", data, "--devices", "cpu"]
+        printed = finish(start(*command, "--limit", 1, "--max-new-tokens", 4, env=hub.environment))
+    assert "Acceptance length" in printed

@@ -1,49 +1,54 @@
-"""Which commands may go on with a run."""
+"""A run writes over nothing but its own files."""
 
 import shutil
-import tomllib
 
 import pytest
 
 from dflash_pipeline.api import UserError
-from support.chats import read_rows
-from support.commands import dflash, train_to
-from support.results import assert_same_weights
-from support.runs import AS_THE_FIXTURE, assert_finishes_like, train_and_stop
+from support.commands import train_to
+from support.results import files_of
+from support.runs import released_run, train_and_stop
+
+USERS_FILES = {
+    "report.html": "<h1>Sales</h1>",
+    "config.toml": "[train]\nsteps = 3\n",
+    "run.json": '{"version": 1, "identity": {}, "warmup_steps": 1, "steps": 3}',
+    "status.json": '{"state": "mine"}',
+    "metrics.jsonl": '{"step": 1}\n',
+    "tensorboard/events": "mine",
+    "drafter/training.json": "{}",
+    "checkpoints/step-0000001/state.json": "{}",
+}
 
 
-def test_the_saved_config_repeats_the_run(tmp_path, run):
-    assert tomllib.loads((run / "config.toml").read_text())["train"]["block-size"] == 4
-    result = dflash("train", "--config", run / "config.toml", "--out", tmp_path)
-    assert "20/20 steps, loss" in result.stderr and "\x1b" not in result.stderr  # plain lines without a terminal
-    assert_same_weights(tmp_path, run)
+@pytest.mark.parametrize("with_run_json", [False, True])
+@pytest.mark.parametrize("name", USERS_FILES)
+def test_a_folder_with_a_users_file_by_one_of_the_runs_names_is_refused(tmp_path, cache, name, with_run_json):
+    for file in (name, "run.json") if with_run_json else (name,):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).write_text(USERS_FILES[file])
+    before = files_of(tmp_path)
+    with pytest.raises(UserError, match=f"not a run's folder.*{name.partition('/')[0]}"):
+        train_to(tmp_path, cache, steps=1)
+    assert files_of(tmp_path) == before
 
 
-def test_the_saved_config_holds_any_path(tmp_path, cache):
-    out = tmp_path / 'a "run" \\ é \x7f 🙂'
-    train_to(out, cache, steps=1)
-    assert tomllib.loads((out / "config.toml").read_text())["train"]["out"] == str(out)
+def test_what_a_user_has_put_in_a_runs_folder_stays_and_the_run_goes_on(tmp_path, cache, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    train_and_stop(tmp_path, cache, after_step=1, steps=2)
+    edited = (tmp_path / "config.toml").read_text().replace("keep = 2", "keep = 9")
+    theirs = {"config.toml": edited, "notes.txt": "mine"} | {n: USERS_FILES[n] for n in ("report.html", "status.json")}
+    for name, text in theirs.items():
+        (tmp_path / name).write_text(text)
+    assert train_to(tmp_path, cache, steps=2).exported
+    assert {name: (tmp_path / name).read_text() for name in theirs} == theirs
+    assert capsys.readouterr().err.count("is left alone") == 3
 
 
-def test_changes_are_refused_by_name_and_a_finished_run_is_left_alone(tmp_path, caches, cache, run):
-    copy = shutil.copytree(run, tmp_path / "copy")
-    changes = {"lr": 0.5, "block_size": 8, "seed": 1, "batch_packs": 6, "steps": 10, "cache": caches("q4")}
-    for name, value in changes.items():
-        with pytest.raises(UserError, match=f"changed:\n  {name.replace('_', '-')}: was"):
-            train_to(copy, **{"cache": cache} | AS_THE_FIXTURE | {name: value})
-    before = {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
-    assert train_to(copy, cache, **AS_THE_FIXTURE).steps == 20
-    assert before == {path: path.stat().st_mtime_ns for path in copy.rglob("*")}
-
-
-def test_a_lengthened_run_equals_one_that_was_long_from_the_start(tmp_path, cache, run):
-    train_to(tmp_path, cache, steps=10, save_every=5)
-    train_to(tmp_path, cache, **AS_THE_FIXTURE)
-    assert_same_weights(tmp_path, run)
-    assert [step["step"] for step in read_rows(tmp_path / "metrics.jsonl")] == list(range(1, 21))
-
-
-def test_a_run_keeps_its_length_unless_asked_and_may_be_shortened_before_the_new_decay(tmp_path, cache, run):
-    train_and_stop(tmp_path, cache, after_step=7, steps=39)
-    assert_finishes_like(tmp_path, cache, run)
-    assert train_to(tmp_path, cache).steps == 20
+def test_the_files_of_a_run_of_format_1_are_known_as_its_own(tmp_path, capsys):
+    run, cache, options = released_run(tmp_path)
+    shutil.copytree(tmp_path / "drafter", run / "drafter")
+    train_to(run, cache, **options | {"steps": 5, "pick": "last"})
+    assert "\nsteps = 5\n" in (run / "config.toml").read_text()
+    assert "left alone" not in capsys.readouterr().err
+    assert not {"model.safetensors.kept", "config.json.kept"} & files_of(run / "drafter").keys()

@@ -30,7 +30,9 @@ class HttpClient:
     def __init__(self, headers: dict[str, str], timeout: float) -> None:
         self.timeout = timeout
         headers = headers | {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        self.client = httpx.AsyncClient(headers=headers, timeout=None, limits=httpx.Limits())
+        # With hundreds in flight, httpx's care of idle connections costs several times as much as opening new ones.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.client = httpx.AsyncClient(headers=headers, timeout=None, limits=limits)
         self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self.thread.start()

@@ -2,9 +2,11 @@
 
 from dflash_pipeline.cli.demo import demo
 from dflash_pipeline.cli.doctor import Diagnosis, doctor
+from dflash_pipeline.cli.status import Overview, status
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
 from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.status import Status
 from dflash_pipeline.extract.command import extract
 from dflash_pipeline.extract.regenerate.command import Regenerated, regenerate
 from dflash_pipeline.extract.regenerate.settings import RegenerateSettings
@@ -22,8 +24,10 @@ __all__ = [
     "Exported",
     "ExtractSettings",
     "FeatureCache",
+    "Overview",
     "RegenerateSettings",
     "Regenerated",
+    "Status",
     "TrainSettings",
     "Trained",
     "UserError",
@@ -34,5 +38,6 @@ __all__ = [
     "extract",
     "inspect",
     "regenerate",
+    "status",
     "train",
 ]

@@ -153,6 +153,18 @@ def evaluate(as_json: bool, **values: Any) -> None:
 
 
 @main.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@common_options
+def status(paths: tuple[str, ...], as_json: bool) -> None:
+    """Show how caches and runs are going, from any shell."""
+    from .status import status
+
+    overview = answer(lambda: status(paths), show.overview, as_json)
+    if overview.unreadable:
+        raise UserError("\n".join(overview.unreadable.values()))
+
+
+@main.command()
 @click.option("--devices", help=DEVICES_HELP)
 @click.option("--folder", metavar="PATH", help="Also try this folder's write speed, room and locks.")
 @common_options

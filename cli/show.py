@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dflash_pipeline.train.run.export import Exported
 
     from .doctor import Diagnosis
+    from .status import Overview
 
 Line = Sequence[str]  # of a table: a title, and one cell or more
 UNLIMITED_WIDTH = 100_000  # off a terminal nothing is wrapped, so that grep finds whole lines
@@ -181,6 +182,15 @@ def _divergences(drafter: DrafterResult) -> None:
     _line("bf16 explains logit margins up to about 0.25. The widest:")
     for found in sorted(drafter.divergences, key=lambda found: -found.margin)[:SHOWN_DIVERGENCES]:
         _line(f"  {found.source}:{found.line}, token {found.position}: margin {found.margin:.3f}")
+
+
+def overview(result: Overview) -> None:
+    from dflash_pipeline.common.status import describe
+
+    for place, status in enumerate(result.statuses):
+        if place:
+            click.echo()
+        table(describe(status))
 
 
 def diagnosis(result: Diagnosis) -> None:

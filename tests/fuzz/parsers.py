@@ -2,6 +2,7 @@
 
 import copy
 import json
+import tarfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,17 +17,22 @@ import pyarrow.feather
 import pyarrow.parquet
 
 from dflash_pipeline.cli.main import main
+from dflash_pipeline.common.cache.manifest import ATTRIBUTE, GROUP, read_manifest
 from dflash_pipeline.common.data.resolve import open_reader
 from dflash_pipeline.common.data.samples import SampleRules, make_samples
 from dflash_pipeline.common.data.transcripts import TranscriptParser
 from dflash_pipeline.common.errors import RowError
 from dflash_pipeline.common.settings import DataSettings, byte_count
+from dflash_pipeline.common.storage.checksums import json_checksum
+from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.workers.devices import parse_devices
 from dflash_pipeline.extract.regenerate import journal
 from dflash_pipeline.extract.regenerate.chat_api import chat_request
 from dflash_pipeline.extract.regenerate.dialogue import Dialogue
 from dflash_pipeline.extract.regenerate.generated_text import parse_answer
 from dflash_pipeline.extract.regenerate.output import as_row
+from dflash_pipeline.train.run.seals import sealed_json
+from dflash_pipeline.train.run.status import run_status
 from support import ROOT
 from support.rows import CALL, LONG, SHORT, TOOL, TRICKY_ROWS, as_csv, as_json_lines, template
 from support.targets import VOCABULARY
@@ -192,6 +198,60 @@ def config_seeds():
     return [small, *(path.read_bytes() for path in ROOT.glob("configs/*.toml"))]
 
 
+# Our own files
+
+
+@cache
+def released_files():
+    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
+
+
+def released(ending):
+    return next(data for name, data in sorted(released_files().items()) if name.endswith(ending))
+
+
+def json_of_ours(data, original, seal):
+    """Either the bytes, or the original with odd values under a checksum that fits, as a faulty writer would leave."""
+    if data.startswith(b"{"):
+        return data
+    return seal(with_odd_values(original, data))
+
+
+def read_cache_manifest(data, folder):
+    def seal(content):
+        return json.dumps(GROUP | {"attributes": {ATTRIBUTE: content, "xxh3": json_checksum(content)}}).encode()
+
+    original = json.loads(released("meta/root.json"))["attributes"][ATTRIBUTE]
+    (folder / "zarr.json").write_bytes(json_of_ours(data, original, seal))
+    read_manifest(FolderStore(folder))
+
+
+def read_run(name, seal, data, folder):
+    """`dflash status` of a run in which one file is replaced."""
+    state_key = min(key for key in released_files() if key.endswith("/state.json"))
+    run_key = state_key.partition("/checkpoints/")[0]
+    keys = {"state.json": state_key, "run.json": f"{run_key}/run.json"}
+    for own_name, key in keys.items():
+        (folder / key).parent.mkdir(parents=True, exist_ok=True)
+        content = released_files()[key]
+        if own_name == name:
+            original = json.loads(content)
+            original.pop("xxh3", None)
+            content = json_of_ours(data, original, seal)
+        (folder / key).write_bytes(content)
+    run_status(folder / run_key)
+
+
+def unsealed_json(content):
+    """As run.json is in format 1."""
+    return json.dumps(content).encode()
+
+
+def seeds_of_ours(ending):
+    return [released(ending), bytes(range(16))]
+
+
 PARSERS = {
     "json": Parser(partial(read_file, "rows.json"), json_seeds),
     "csv": Parser(partial(read_file, "rows.csv"), csv_seeds),
@@ -205,4 +265,7 @@ PARSERS = {
     "sizes": Parser(lambda data, _: byte_count(as_text(data), "--max-size"), lambda: [b"8TB", b"1.5 TiB", b"500"]),
     "devices": Parser(read_devices, lambda: [b"0-4", b"5,cuda:6", b"cpu,cpu"]),
     "config": Parser(read_config, config_seeds),
+    "manifest": Parser(read_cache_manifest, partial(seeds_of_ours, "meta/root.json")),
+    "state": Parser(partial(read_run, "state.json", sealed_json), partial(seeds_of_ours, "/state.json")),
+    "run": Parser(partial(read_run, "run.json", unsealed_json), partial(seeds_of_ours, "/run.json")),
 }

@@ -10,7 +10,7 @@ from dflash_pipeline.train.model.provenance import PROVENANCE, RUNS_DRAFTER
 
 from .checkpoints import Checkpoint, final_checkpoint, list_checkpoints
 from .divergence import divergence
-from .folder import BULLETIN, LOCK, may_write
+from .folder import BULLETIN, LOCK, RUNS_OWN, may_write
 from .run_file import read_run_file, run_length
 
 
@@ -33,9 +33,16 @@ def run_status(path: Path) -> Status:
         total=steps,
         unit="steps",
         complete=final is not None and not divergence(final.state) and _is_exported(run),
-        bytes=sum(files.sizes_below(run).values()),
+        bytes=sum(_size(run / name) for name in RUNS_OWN),
         validation=_last_validation(on_course),
     )
+
+
+def _size(path: Path) -> int:
+    if files.is_folder(path):
+        return sum(files.sizes_below(path).values())
+    found = files.stat_of(path)
+    return found.st_size if found else 0
 
 
 def _is_exported(run: Path) -> bool:

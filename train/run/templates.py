@@ -1,6 +1,7 @@
 """Pages for people, filled from the Jinja files in this folder."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ from dflash_pipeline.common.printable import printable
 
 
 def render(template: str, **values: Any) -> bytes:
+    return printable(_compiled(template).render(values)).encode() + b"\n"
+
+
+@cache
+def _compiled(template: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=template.endswith(".html.jinja"),
@@ -17,7 +23,7 @@ def render(template: str, **values: Any) -> bytes:
         trim_blocks=True,
     )
     environment.filters["code"] = _markdown_code
-    return printable(environment.get_template(template).render(values)).encode() + b"\n"
+    return environment.get_template(template)
 
 
 def _markdown_code(text: str) -> str:

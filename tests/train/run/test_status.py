@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -62,3 +63,9 @@ def test_a_run_of_format_1_has_a_status_that_needs_no_torch(tmp_path):
     )
     printed = subprocess.run([sys.executable, "-c", script, run], capture_output=True, text=True).stdout
     assert "state='stopped', done=2, total=4" in printed and printed.endswith("False\n")
+
+
+def test_only_the_runs_own_files_are_looked_at(tmp_path, run):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "cache").symlink_to(tmp_path / "unmounted")
+    assert run_status(copy).bytes == run_status(run).bytes

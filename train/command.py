@@ -24,7 +24,7 @@ from .run.forecast import Forecast, forecast
 from .run.loop import owes_validation
 from .run.news import RunBulletin, waiting_news
 from .run.report import LiveReport
-from .run.resuming import continuing, separates_prompts
+from .run.resuming import all_checkpoints, continuing, separates_prompts
 from .run.run_file import write_run_file
 from .run.saved_config import write_config
 from .run.spec import RunSpec
@@ -85,14 +85,15 @@ def _claim(settings: TrainSettings, world: int, held: ExitStack) -> _Start:
     folder.require_run_or_room(out)
     if settings.follow and not are_calibrated(settings.cache):
         _wait_in_view(settings, out)
-    spec = resolve(settings, separates_prompts(out))
+    spec = resolve(settings, separates_prompts(list_checkpoints(out)))
     held.enter_context(folder.exclusive(out))
+    checkpoints = all_checkpoints(out)
     length_is_given = settings.steps is not None or settings.epochs is not None
-    spec = continuing(spec, length_is_given, warmup_is_given=settings.warmup_steps is not None)
+    spec = continuing(spec, checkpoints, length_is_given, warmup_is_given=settings.warmup_steps is not None)
 
     report = held.enter_context(LiveReport(spec))
     held.enter_context(RunBulletin(out).reporting())
-    start = _prepare(spec, world)
+    start = _prepare(spec, checkpoints, world)
     if not start.is_finished or not report.says_done():
         report.start()
     return start
@@ -113,10 +114,10 @@ def _require_sound_end(spec: RunSpec) -> None:
         raise diverged_error(final.state, cause)
 
 
-def _prepare(spec: RunSpec, world: int) -> _Start:
+def _prepare(spec: RunSpec, checkpoints: list[Checkpoint], world: int) -> _Start:
     """Finds the checkpoint to go on from, and says what is about to happen."""
     steps = spec.schedule.steps
-    start = _Start(spec, resume_point(spec.out, steps))
+    start = _Start(spec, resume_point(spec.out, checkpoints, steps))
     write_run_file(spec.out, spec.description.identity, spec.schedule)
     folder.tidy(spec.out)
     if start.is_finished:

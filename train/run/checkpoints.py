@@ -54,14 +54,14 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
     return sorted(found, key=lambda checkpoint: (checkpoint.state.step, checkpoint.state.decay_of or 0))
 
 
-def require_listed(run: Path, steps_taken: Iterable[int], length: int | None) -> None:
+def require_listed(run: Path, checkpoints: list[Checkpoint], steps_taken: Iterable[int], length: int | None) -> None:
     """Asks by name for checkpoints after the last one listed, since a stale listing would cost all steps up to them."""
-    listed = _folders(run, FOLDER_NAME)
+    listed = {checkpoint.folder for checkpoint in checkpoints}
     for step in sorted(steps_taken, reverse=True):
         for folder in {folder_of(run, step, None), folder_of(run, step, length)}:
             if folder in listed:
                 return
-            if files.exists(folder):
+            if files.exists(folder) and _read_state(folder):
                 raise _not_listed(folder)
 
 
@@ -89,11 +89,11 @@ def best(checkpoints: list[Checkpoint]) -> Checkpoint:
     return max(reversed(checkpoints), key=score)
 
 
-def resume_point(run: Path, steps: int) -> Checkpoint | None:
+def resume_point(run: Path, checkpoints: list[Checkpoint], steps: int) -> Checkpoint | None:
     """The newest intact checkpoint that lies on the way to `steps`. Damaged ones are set aside, not deleted."""
     damaged = unreadable_checkpoints(run)
     chosen = None
-    for checkpoint in reversed(_leading_to(list_checkpoints(run), steps)):
+    for checkpoint in reversed(_leading_to(checkpoints, steps)):
         if checkpoint.is_intact():
             chosen = checkpoint
             break

@@ -13,7 +13,7 @@ from .divergence import Signs, diverged_error, guessing_loss, health_after, is_h
 from .metrics import MetricsLog, StepMetrics
 from .news import TrainingNews
 from .spec import RunSpec
-from .state import FORMAT_VERSION, State, Validation
+from .state import FORMAT_VERSION, State
 from .trainer import StepResult, Trainer
 
 
@@ -72,11 +72,12 @@ class Loop:
             self._save()
         elif self.saved_step and owes_validation(self.spec, self.state):
             self._validate()
-            if self.state.validation:
-                self.team.on_leader(partial(self._complete_saved_step, self.state.validation))
+            self.team.on_leader(self._complete_saved_step)
 
-    def _complete_saved_step(self, validation: Validation) -> None:
-        self.log.complete_step(self.state.step, validation)
+    def _complete_saved_step(self) -> None:
+        """Its tensors are as they were, so only the state is written again."""
+        if self.state.validation:
+            self.log.complete_step(self.state.step, self.state.validation)
         folder = checkpoints.folder_of(self.spec.out, self.state.step, self.state.decay_of)
         checkpoints.write_state(folder, self.state)
 

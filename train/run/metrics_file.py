@@ -24,15 +24,18 @@ def read_metrics(run: Path) -> Iterator[Figures]:
 
 def append_metrics(run: Path, figures: Figures) -> None:
     path = run / METRICS
+    start = None
+
+    def append() -> None:
+        nonlocal start
+        with path.open("ab") as file:
+            if start is None:
+                start = file.tell()
+            else:  # the attempt that failed may have written a part
+                file.truncate(start)
+            file.write(_line(figures))
+
     with files.writing(path):
-        found = files.stat_of(path)
-        end = found.st_size if found else 0
-
-        def append() -> None:
-            with path.open("ab") as file:
-                file.truncate(end)  # a failed attempt may have written a part
-                file.write(_line(figures))
-
         retried(append)
 
 

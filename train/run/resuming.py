@@ -16,20 +16,24 @@ from .spec import RunSpec
 from .state import Inputs
 
 
-def separates_prompts(run: Path) -> bool:
+def all_checkpoints(run: Path) -> list[Checkpoint]:
+    """As `list_checkpoints`, but it raises if the listing lacks one that the metrics point to."""
+    checkpoints = list_checkpoints(run)
+    steps_taken = (figures["step"] for figures in read_metrics(run))
+    require_listed(run, checkpoints, steps_taken, run_length(read_run_file(run), checkpoints))
+    return checkpoints
+
+
+def separates_prompts(checkpoints: list[Checkpoint]) -> bool:
     """Whether prompts that one cache holds out are left out of the others. Runs begun in format 1 train on them."""
-    states = [checkpoint.state for checkpoint in list_checkpoints(run)]
-    return all(state.inputs and state.inputs.separates_prompts for state in states)
+    return all(one.state.inputs and one.state.inputs.separates_prompts for one in checkpoints)
 
 
-def continuing(spec: RunSpec, length_is_given: bool, warmup_is_given: bool) -> RunSpec:
+def continuing(spec: RunSpec, checkpoints: list[Checkpoint], length_is_given: bool, warmup_is_given: bool) -> RunSpec:
     """Takes the run's own length and warm-up where the command gives none. Any other change is refused."""
-    checkpoints = list_checkpoints(spec.out)
-    run_file = read_run_file(spec.out)
-    steps_taken = (figures["step"] for figures in read_metrics(spec.out))
-    require_listed(spec.out, steps_taken, run_length(run_file, checkpoints))
     if not checkpoints:  # there is nothing to lose yet, so anything may change
         return spec
+    run_file = read_run_file(spec.out)
     state = checkpoints[-1].state
     old_length = run_length(run_file, checkpoints)
     schedule = spec.schedule
@@ -41,6 +45,8 @@ def continuing(spec: RunSpec, length_is_given: bool, warmup_is_given: bool) -> R
     description = spec.description
     before = state.recipe | {"target": state.target.fingerprint, "steps": old_length}
     now = description.identity | {"target": description.target.fingerprint, "warmup_steps": schedule.warmup}
+    before["separates_prompts"] = separates_prompts(checkpoints)
+    now["separates_prompts"] = description.inputs.separates_prompts
     if inputs := next((one.state.inputs for one in checkpoints if one.state.inputs), None):
         before |= _named(inputs)
         now |= _named(description.inputs)

@@ -11,6 +11,7 @@ from dflash_pipeline.train.run.state import State, Validation
 from dflash_pipeline.train.run.trainer import Trainer
 from support.commands import dflash, train_command, train_to
 from support.results import saved_steps, steps_logged
+from support.runs import train_and_stop
 
 SCHEDULE = Schedule(1e-3, warmup=200, steps=100_000)
 GUESSING = guessing_loss(150_000, l1=0)
@@ -102,3 +103,10 @@ def test_validations_that_are_not_finite_stop_the_run(tmp_path, cache, monkeypat
     with pytest.raises(UserError, match="validation loss is not finite"):
         train_to(tmp_path, cache, steps=50, save_every=1, batch_packs=1)
     assert steps_logged(tmp_path) == 2
+
+
+def test_a_last_validation_that_was_interrupted_counts_too(tmp_path, cache, monkeypatch):
+    train_and_stop(tmp_path, cache, after_step=1, steps=1)
+    monkeypatch.setattr(Trainer, "validate", lambda _: Validation(float("nan"), 1, [0]))
+    with pytest.raises(UserError, match="validation loss is not finite"):
+        train_to(tmp_path, cache, steps=1)

@@ -1,9 +1,11 @@
+import errno
+import io
 import json
 
 import pytest
 
 from dflash_pipeline.common.storage import files
-from dflash_pipeline.train.run.metrics_file import drop_steps_after
+from dflash_pipeline.train.run.metrics_file import append_metrics, drop_steps_after
 from support.commands import train_to
 from support.runs import each_flip, train_and_stop
 
@@ -23,6 +25,23 @@ def test_no_flipped_bit_costs_a_kept_line_or_spares_a_retaken_one(tmp_path, monk
         left = path.read_bytes()
         assert left.startswith(kept)
         assert not kept.endswith(b"\n") or left == kept, kept
+
+
+def test_a_line_that_a_passing_error_tore_is_written_again_whole(tmp_path, monkeypatch):
+    failures = [OSError(errno.EIO, "Input/output error")]
+
+    class Tearing(io.FileIO):
+        def write(self, line):
+            if not failures:
+                return super().write(line)
+            super().write(line[:5])
+            raise failures.pop()
+
+    (tmp_path / "metrics.jsonl").write_bytes(lines_of([1]))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(tmp_path), "open", lambda path, mode: Tearing(path, mode))
+        append_metrics(tmp_path, {"step": 2, "loss": 1.5})
+    assert not failures and (tmp_path / "metrics.jsonl").read_bytes() == lines_of([1, 2])
 
 
 def test_a_torn_last_line_is_dropped(tmp_path):

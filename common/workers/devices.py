@@ -7,12 +7,16 @@ import torch
 
 from dflash_pipeline.common.errors import UserError
 
+MAX_DEVICES = 256  # on one machine
+
 
 def parse_devices(spec: str | None) -> list[str]:
     visible = torch.cuda.device_count()
     if spec is None:
         return [f"cuda:{number}" for number in range(visible)] or ["cpu"]
     parts = [part.strip() for part in spec.lower().split(",")]
+    if len(parts) > MAX_DEVICES:
+        raise UserError(f"--devices names more than {MAX_DEVICES} devices.")
     if set(parts) == {"cpu"}:
         return parts
     numbers = [number for part in parts for number in _gpu_numbers(part, spec)]

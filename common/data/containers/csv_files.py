@@ -8,7 +8,7 @@ from typing import TextIO
 
 from dflash_pipeline.common.errors import RowError
 
-from .content import MAX_ROW_CHARS, BrokenFile, Content, Found
+from .content import MAX_ROW_CHARS, BrokenFile, Content, Found, too_large
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20  # how far down the header may be
@@ -29,7 +29,8 @@ class _Header:
 
 def csv_rows(text: TextIO, known_columns: KnownColumns) -> Iterator[Found]:
     csv.field_size_limit(MAX_ROW_CHARS)
-    lines = iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")
+    overlong: list[int] = []
+    lines = _lines(text, overlong)
     top = list(islice(lines, HEADER_LINES))
     header = _find_header(top, known_columns)
     padded = f"{header.delimiter} " in top[header.line - 1]  # only then is a space after the delimiter not text
@@ -44,8 +45,27 @@ def csv_rows(text: TextIO, known_columns: KnownColumns) -> Iterator[Found]:
         except csv.Error as error:
             yield from _invalid_lines(first_line, header.line + reader.line_num, error)
             continue
-        if any(cell.strip() for cell in cells) and cells != header.cells:
+        if any(first_line <= number <= header.line + reader.line_num for number in overlong):
+            yield Found(first_line, too_large())
+        elif any(cell.strip() for cell in cells) and cells != header.cells:
             yield Found(first_line, _content(cells, header))
+
+
+def _lines(text: TextIO, overlong: list[int]) -> Iterator[str]:
+    """A line past the limit is given as a blank one, and its number is added to `overlong`."""
+    pieces = iter(lambda: text.readline(MAX_ROW_CHARS + 1), "")
+    for number, line in enumerate(pieces, 1):
+        if len(line) <= MAX_ROW_CHARS:
+            yield line
+            continue
+        quotes = line.count('"')
+        while line and not line.endswith("\n"):
+            line = next(pieces, "")
+            quotes += line.count('"')
+        if quotes % 2:
+            raise BrokenFile(f"line {number} is over {MAX_ROW_CHARS >> 20} MB, and its row goes on in other lines")
+        overlong.append(number)
+        yield "\n"
 
 
 def _find_header(lines: list[str], known_columns: KnownColumns) -> _Header:

@@ -30,3 +30,9 @@ def test_a_target_can_span_several_devices():
 def test_impossible_devices_are_refused(devices):
     with pytest.raises(UserError):
         parse_devices(devices)
+
+
+@pytest.mark.parametrize("part", ["cpu", "0-9999"])
+def test_an_endless_list_is_refused(part):
+    with pytest.raises(UserError, match="more than 256"):
+        parse_devices(",".join([part] * 1000))

@@ -3,6 +3,7 @@
 import pytest
 
 from dflash_pipeline.api import UserError
+from dflash_pipeline.common.data.containers import csv_files
 from support.rows import read
 
 
@@ -31,3 +32,20 @@ def test_faults_name_their_line(path):
     assert list(by_line) == [2, 4, 5, 6]
     assert "3 and 2" in by_line[4]
     assert "invalid CSV" in by_line[6]
+
+
+@pytest.mark.parametrize("row", ["{0},end", 'start,"{0}"', 'start,"one\n{0}\nmore"'])
+def test_no_part_of_an_overlong_line_becomes_a_row(path, monkeypatch, row):
+    monkeypatch.setattr(csv_files, "MAX_ROW_CHARS", 1 << 20)
+    path.write_text(f"prompt,completion\na,b\n{row.format('x' * (3 << 20))}\nc,d\n")
+    (_, before), (line, reason), (_, after) = read(path)
+    assert (before.messages[0].content, after.messages[0].content) == ("a", "c")
+    assert line == 3
+    assert "the row is over" in reason
+
+
+def test_an_overlong_line_that_leaves_a_quote_open_stops_the_command(path, monkeypatch):
+    monkeypatch.setattr(csv_files, "MAX_ROW_CHARS", 1 << 20)
+    path.write_text(f'prompt,completion\na,"{"x" * (3 << 20)}\nc,d\n"\n')
+    with pytest.raises(UserError, match="line 2 is over 1 MB"):
+        read(path)

@@ -15,7 +15,8 @@ from .state import Health, State
 SKIPPED_IN_A_ROW = 3  # the same weights failed on that many different batches, so the fault is theirs
 MAX_SKIPPED_IN_A_ROW = 10
 MIN_STEPS_FOR_A_SHARE = 20
-BLOW_UP_FACTOR = 2  # times the first step's loss, or that of a blind guess if it is higher
+BLOW_UP_FACTOR = 2  # times the usual loss, or that of a blind guess if it is higher
+SMOOTHING = 0.02  # how far a step with a lower loss draws the usual loss towards it
 MAX_BLOWN_UP_STEPS = 100
 GUESSING_MARGIN = 0.99
 COLLAPSED_SHARE = 0.1  # of the most drafts that a step has had accepted for each block
@@ -41,10 +42,10 @@ def health_after(state: State, signs: Signs, guessing: float, warms_up: bool) ->
     """Takes in step `state.step`, which was not skipped. `guessing` is the `guessing_loss`."""
     health = state.health
     loss = signs.loss
-    first_loss = loss if health.first_loss is None else health.first_loss
+    usual_loss = loss if health.usual_loss is None else health.usual_loss
     beats_guessing = loss < GUESSING_MARGIN * guessing
     # Activations that overflow are normalised to zero, which leaves the loss of a blind guess and no gradient.
-    blows_up = loss > BLOW_UP_FACTOR * max(first_loss, guessing) or signs.gradient_norm == 0
+    blows_up = loss > BLOW_UP_FACTOR * max(usual_loss, guessing) or signs.gradient_norm == 0
     blown_up_at = health.blown_up_at
     if beats_guessing:
         blown_up_at = None
@@ -56,7 +57,7 @@ def health_after(state: State, signs: Signs, guessing: float, warms_up: bool) ->
     is_useless = not warms_up and (has_collapsed or not beats_guessing)
     return replace(
         health,
-        first_loss=first_loss,
+        usual_loss=usual_loss - SMOOTHING * max(usual_loss - loss, 0),
         blown_up_at=blown_up_at,
         most_accepted_drafts=most_drafts,
         useless_in_a_row=health.useless_in_a_row + 1 if is_useless else 0,

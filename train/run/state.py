@@ -26,7 +26,7 @@ class Inputs:
 class Health:
     """What divergence.py remembers of the steps so far."""
 
-    first_loss: float | None = None
+    usual_loss: float | None = None  # it starts as the first step's, and follows the loss slowly downwards
     blown_up_at: int | None = None  # the step, until the loss has come down again
     most_accepted_drafts: float = 0.0  # for each block, in any one step
     useless_in_a_row: int = 0

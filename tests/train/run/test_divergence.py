@@ -29,7 +29,7 @@ def states_after(steps):
         yield state
 
 
-SOUND = [(30, 0)] * 150 + [(6, 0.3)] * 500 + [(2, 3)] * 350
+SOUND = [(100, 0)] * 150 + [(6, 0.3)] * 500 + [(2, 3)] * 350
 NOISE = random.Random(0)
 
 
@@ -37,7 +37,7 @@ NOISE = random.Random(0)
     "steps",
     [
         SOUND,
-        [(13, 0), (24, 0), (15, 0)],
+        [(100, 0), (150, 0), (9, 0), (60, 0)],
         [(2, 3), (11, 0), (9, 0.1)],
         [*SOUND, None, None],
         [(NOISE.uniform(0.001, 5), NOISE.uniform(0, 9)) for _ in range(5000)],
@@ -57,7 +57,7 @@ def test_a_spike_counts_only_while_it_lasts():
     ("steps", "stopped_at"),
     [
         (SOUND + [None] * 999, 1010),
-        (SOUND + [(1e6, 0)] * 999, 1101),
+        (SOUND + [(40, 0)] * 999, 1101),
         (SOUND + [(7, 0.05)] * 999, 1500),
         ([(GUESSING, 0)] * 999, 700),
         ([(5, 1), None, None] * 99, 20),

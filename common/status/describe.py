@@ -18,7 +18,8 @@ def describe(status: Status) -> list[tuple[str, str]]:
     if status.moved is not None and status.state != "done":
         lines.append(("Last progress", _age(status.moved)))
     for worker in status.workers:
-        lines.append((f"Rank {worker.rank}", f"{worker.activity}; {_heartbeat(worker.heard)}"))
+        activity = f"was {worker.activity}" if status.state == "stopped" else worker.activity
+        lines.append((f"Rank {worker.rank}", f"{activity}; {_heartbeat(worker.heard)}"))
     lines.append(("Disk", _disk(status)))
     if status.validation:
         lines.append(("Validation", ", ".join(_figure(name, value) for name, value in status.validation.items())))

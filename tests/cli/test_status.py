@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import tarfile
 
 import pytest
 
 from dflash_pipeline.api import UserError, inspect, status
 from dflash_pipeline.common.storage.store import open_store
+from support import ROOT
 from support.buckets import refusal, s3_server
 from support.commands import dflash, extract_to
 from support.processes import finish, start
@@ -24,6 +26,16 @@ def test_a_finished_cache_and_run(cache, run):
     assert of_run.items() >= {"kind": "run", "state": "done", "done": 20, "total": 20, "error": None}.items()
     assert of_run["validation"]["step"] == 20
     assert (files_of(cache), files_of(run)) == before
+
+
+def test_the_caches_and_the_stopped_run_of_the_first_release(tmp_path):
+    with tarfile.open(ROOT / "tests/fixtures/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    next((tmp_path / "q4/meta/done").glob("features.*")).unlink()
+    done, unfinished, run = status([tmp_path / name for name in ("q8", "q4", "run")]).statuses
+    assert (done.state, done.done) == ("done", inspect(tmp_path / "q8").tokens)
+    assert unfinished.state == "stopped" and unfinished.done < unfinished.total
+    assert (run.state, run.done, run.total) == ("stopped", 2, 4)
 
 
 def test_it_imports_nothing_heavy(cache, run):

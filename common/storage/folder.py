@@ -41,6 +41,9 @@ class FolderStore:
         prefix = f"{folder}/" if folder else ""
         return {prefix + name: size for name, size in files.sizes_below(self.root / folder).items()}
 
+    def names(self, folder: str) -> set[str]:
+        return set(files.names_in(self.root / folder))
+
     def free_bytes(self) -> int:
         return files.free_bytes(self.root)
 

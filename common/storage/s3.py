@@ -76,6 +76,9 @@ class BucketStore:
 
         return self._bucket.call(folder, list_all, in_parts=True)
 
+    def names(self, folder: str) -> set[str]:
+        return {key.removeprefix(f"{folder}/").partition("/")[0] for key in self.sizes(folder)}
+
     def free_bytes(self) -> None:
         return None
 

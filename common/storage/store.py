@@ -34,6 +34,9 @@ class Store(Protocol):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of every file below a folder, by key."""
 
+    def names(self, folder: str) -> set[str]:
+        """Of what is directly in a folder. On a disk this is much quicker than `sizes`, which asks for each file."""
+
     def free_bytes(self) -> int | None:
         """None where there is no limit, or no telling."""
 

@@ -137,6 +137,12 @@ def test_an_endpoint_that_never_answers_is_told_in_seconds(server, waits, monkey
     assert sum(waits) < 3
 
 
+def test_a_folders_names_are_those_directly_in_it(store):
+    store.write("a/deeper/file", [b""])
+    store.write("ab/other", [b""])
+    assert store.names("a") == {"file", "deeper"}
+
+
 def test_a_read_past_the_end_gives_the_files_size(store):
     versions = store.read_into("a/file", 2 * len(CONTENT), [[np.zeros(8, np.uint8)]])
     assert [version.size for version in versions] == [len(CONTENT)]

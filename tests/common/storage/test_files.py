@@ -43,6 +43,7 @@ def read_range(store):
 
 OPERATIONS = {
     "listing": ("listdir scandir", lambda store: store.sizes() == {"a/file": len(CONTENT)}),
+    "names": ("listdir", lambda store: store.names("a") == {"file"}),
     "sizes": ("stat", lambda store: store.sizes() == {"a/file": len(CONTENT)}),
     "exists": ("stat", lambda store: store.exists("a/file")),
     "open": ("open", lambda store: read_range(store) == CONTENT[10:410]),

@@ -12,7 +12,7 @@ import click
 
 from dflash_pipeline.common.console import quiet_libraries, say
 from dflash_pipeline.common.errors import Interrupted, UserError
-from dflash_pipeline.common.printable import printable
+from dflash_pipeline.common.printable import printable, without_queries
 from dflash_pipeline.common.settings import DEVICES_HELP
 from dflash_pipeline.common.workers.ranks import is_leader
 from dflash_pipeline.extract.regenerate.settings import RegenerateSettings
@@ -40,8 +40,8 @@ class Commands(click.Group):
             say("\nStopped. The same command resumes.")
         except UserError as error:
             raise click.ClickException(str(error)) from None
-        except click.UsageError as error:  # it may quote a file's name that the shell expanded
-            raise click.UsageError(printable(error.format_message()), error.ctx) from None
+        except click.UsageError as error:  # it may quote a stray URL, or a file's name that the shell expanded
+            raise click.UsageError(printable(without_queries(error.format_message())), error.ctx) from None
         sys.exit(INTERRUPTED)
 
 

@@ -10,6 +10,11 @@ UNPRINTABLE = re.compile(
 )
 
 
+def without_queries(text: str) -> str:
+    """The query of a URL may hold a key."""
+    return re.sub(r"(://[^\s?]*\?)[^\s)']+", r"\1...", text)
+
+
 def printable(text: str) -> str:
     """Such characters are spelled as in a Python string."""
     return UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.printable import without_queries
 from dflash_pipeline.common.settings import Location
 
 from .files import Bytes
@@ -54,7 +55,7 @@ def open_store(location: Location) -> Store:
 
         return BucketStore(url)
     if "://" in url:
-        raise UserError(f"Cannot open {url}: a cache is a folder or an s3:// URL.")
+        raise UserError(f"Cannot open {without_queries(url)}: a cache is a folder or an s3:// URL.")
     return FolderStore(url)
 
 

@@ -42,6 +42,13 @@ def test_errors(tmp_path):
     assert_spelled_out(str(raised.value))
 
 
+@pytest.mark.parametrize("before", [["inspect"], ["inspect", "cache"]], ids=["as a cache", "as a stray argument"])
+def test_a_key_in_a_misplaced_url_is_not_shown(before):
+    message = dflash(*before, "http://127.0.0.1/v1?api_key=dummy-secret").stderr
+    assert "http://127.0.0.1/v1?..." in message
+    assert "dummy-secret" not in message
+
+
 def test_tracebacks(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     dflash("inspect", tmp_path)

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,15 +20,13 @@ from dflash_pipeline.train.model.saved import CARD, CONFIG, WEIGHTS
 from .seals import MARKDOWN_COMMENT, is_sealed_text
 from .set_aside import set_aside
 
-ORDER = (
-    PROVENANCE,
-    CARD,
-    WEIGHTS,
-    CONFIG,
-)  # the first marks the folder as an export's, and none loads without the last
+# Files arrive in this order. The first marks the folder as an export's, and nothing loads without the last.
+ORDER = (PROVENANCE, CARD, WEIGHTS, CONFIG)
 DAMAGED_SHARE = 0.001  # of a file's bytes. A file that differs in more may be somebody's work.
 FEWEST_DAMAGED_BYTES = 2
 MOST_DAMAGED_BYTES = 4096
+DRAFTERS_MARKS = {WEIGHTS: b'"hidden_norm.weight"', CONFIG: b'"dflash_config"'}  # for an export without checksums
+HEADER_BYTES = 1 << 20
 
 
 def put_drafter(folder: Path, contents: dict[str, bytes], provenance: Provenance) -> None:
@@ -48,24 +46,22 @@ def put_drafter(folder: Path, contents: dict[str, bytes], provenance: Provenance
 def _update(folder: Path, wanted: dict[str, bytes], provenance: Provenance) -> None:
     found = {name: b"".join(files.stream(folder / name)) for name in ORDER if files.exists(folder / name)}
     recorded = read_provenance(folder)
-    is_empty = not found and all(_is_staging(name, folder.name) for name in files.names_in(folder))
-    is_export = recorded or found.get(WEIGHTS) == wanted[WEIGHTS] or _is_own(CARD, found.get(CARD, b""), None)
-    if not is_empty and not is_export:
-        raise _not_a_drafter(folder)
-
-    changed = {name: wanted[name] for name in ORDER if found.get(name) != wanted[name]}
     is_same_export = recorded is not None and replace(recorded, files=provenance.files) == provenance
-    if is_same_export and CARD in found and not _is_damaged_copy(found[CARD], wanted[CARD]):
-        changed.pop(CARD, None)  # people edit their cards
     if is_same_export:  # which supplies the checksums that the first release did not record
         recorded = provenance
+    ours = {name for name, data in found.items() if _is_own(name, data, recorded) or data == wanted[name]}
+    foreign = {name for name in found.keys() - ours if not _is_damaged_copy(found[name], wanted[name])}
+    _require_export_or_empty(folder, found.keys(), ours, foreign)
+
+    changed = {name: wanted[name] for name in ORDER if found.get(name) != wanted[name]}
+    if is_same_export and CARD in found and not _is_damaged_copy(found[CARD], wanted[CARD]):
+        changed.pop(CARD, None)  # people edit their cards
     if not changed:
         _delete_stagings(folder, folder.name)
         return
-    replaced = [name for name in reversed(changed) if name in found]
     with _staged(folder, folder.name, changed) as staging:
-        for name in replaced:  # all go first, so that a crash leaves no mixture of two drafters
-            if not _is_own(name, found[name], recorded) and not _is_damaged_copy(found[name], wanted[name]):
+        for name in reversed(changed):  # all go first, so that a crash leaves no mixture of two drafters
+            if name in foreign:
                 aside = set_aside(folder / name, "kept")
                 say(f"{folder / name} is not as it was exported. It is kept as {aside.name}, and written anew.")
             elif name != PROVENANCE:
@@ -75,12 +71,26 @@ def _update(folder: Path, wanted: dict[str, bytes], provenance: Provenance) -> N
         _sync(folder)
 
 
+def _require_export_or_empty(folder: Path, present: Set[str], ours: Set[str], foreign: Set[str]) -> None:
+    """People copy a card or a training.json to other models, and many drafters have the same config."""
+    is_empty = not present and all(_is_staging(name, folder.name) for name in files.names_in(folder))
+    models_files = present & {WEIGHTS, CONFIG}
+    holds_another_model = bool(models_files) and models_files <= foreign
+    if not is_empty and (holds_another_model or not ours - {CONFIG}):
+        raise _not_a_drafter(folder)
+
+
 def _is_own(name: str, data: bytes, recorded: Provenance | None) -> bool:
+    """Whether an export wrote it, of any checkpoint."""
     if name == CARD:
         return is_sealed_text(data, MARKDOWN_COMMENT)
     if recorded is None:
         return False
-    return name == PROVENANCE or not recorded.files or recorded.files.get(name) == checksum([data])
+    if name == PROVENANCE:
+        return True
+    if recorded.files:
+        return recorded.files.get(name) == checksum([data])
+    return DRAFTERS_MARKS[name] in data[:HEADER_BYTES]
 
 
 def _is_damaged_copy(found: bytes, wanted: bytes) -> bool:

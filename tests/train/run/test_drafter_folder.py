@@ -1,5 +1,6 @@
 """Exporting into a folder that holds something already."""
 
+import json
 import shutil
 
 import pytest
@@ -66,3 +67,16 @@ def test_what_a_user_has_changed_or_added_is_never_lost(tmp_path, run, drafter, 
     export(earlier_run, drafter, pick="last")
     kept = {"README.md.kept": card, "config.json.kept": b'{"mine": 1}', "LICENSE": b"mine"}
     assert files_of(drafter).items() >= kept.items() and files_of(beside)
+
+
+@pytest.mark.parametrize("release", ["this", "first"])
+def test_a_training_json_that_was_copied_to_another_model_proves_nothing(tmp_path, run, target, release):
+    model = shutil.copytree(target, tmp_path / "model")
+    provenance = json.loads((run / "drafter/training.json").read_text()) | {"step": 1}
+    if release == "first":
+        del provenance["files"]
+    (model / "training.json").write_text(json.dumps(provenance))
+    before = files_of(model)
+    with pytest.raises(UserError, match="holds something other"):
+        export(run, model)
+    assert files_of(model) == before

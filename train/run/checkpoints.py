@@ -6,10 +6,11 @@ name only once it is complete, and no other folder ever takes its place.
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import Unreachable, UserError
@@ -23,6 +24,7 @@ from .seals import is_sealed_json, sealed_json
 from .set_aside import set_aside
 from .state import FORMAT_VERSION, State
 
+T = TypeVar("T")
 CHECKPOINTS = "checkpoints"
 STATE = "state.json"
 FOLDER_NAME = r"step-\d{7,}(-of-\d+)?"
@@ -153,11 +155,16 @@ def _has_checksum(path: Path, xxh3: str) -> bool:
     return False
 
 
-def _read_state(folder: Path) -> State | None:
+def read_if_sound(path: Path, parse: Callable[[bytes, Path], T]) -> T | None:
+    """None if the file is missing or damaged. `parse` takes its bytes and its folder."""
     for _ in range(LOOKS):
         with suppress(FileNotFoundError, ValueError, RecursionError):
-            return parse_state(files.read_file(folder / STATE), folder)
+            return parse(files.read_file(path), path.parent)
     return None
+
+
+def _read_state(folder: Path) -> State | None:
+    return read_if_sound(folder / STATE, parse_state)
 
 
 def parse_state(data: bytes, folder: Path) -> State:

@@ -1,7 +1,6 @@
 """run.json: what a run was started with, and how long it is to be. Its checkpoints can stand in for it."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from dflash_pipeline.common.storage import files
 from dflash_pipeline.common.typed import as_type
 from dflash_pipeline.train.compute.schedule import Schedule
 
-from .checkpoints import LOOKS, STATE, Checkpoint
+from .checkpoints import STATE, Checkpoint, read_if_sound
 from .seals import is_sealed_json, sealed_json
 from .set_aside import set_aside
 from .state import FORMAT_VERSION
@@ -41,10 +40,7 @@ def write_run_file(run: Path, identity: dict[str, Any], schedule: Schedule) -> N
 
 def read_run_file(run: Path) -> RunFile | None:
     """None if it is missing, damaged or another program's."""
-    for _ in range(LOOKS):
-        with suppress(FileNotFoundError, ValueError, RecursionError):
-            return parse_run_file(files.read_file(run / RUN_FILE), run)
-    return None
+    return read_if_sound(run / RUN_FILE, parse_run_file)
 
 
 def parse_run_file(data: bytes, run: Path) -> RunFile:

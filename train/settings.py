@@ -42,7 +42,9 @@ class TrainSettings(Settings):
 
     arch: Literal["dflash", "dflash2", "dspark"] | None = option(f"The drafter's architecture. Default: {ARCH}.", None)
     draft_layers: int | None = option(f"The drafter's depth. Default: {DRAFT_LAYERS}.", None, low=1, high=256)
-    block_size: int | None = option(f"Slots in a block, the anchor's included. Default: {BLOCK_SIZE}.", None, low=2)
+    block_size: int | None = option(
+        f"Slots in a block, the anchor's included. Default: {BLOCK_SIZE}.", None, low=2, high=4096
+    )
     sliding_window: int | None = option("Make layers slide, with a window of this many tokens.", None, low=2)
     sliding_layers: int | None = option(
         "How many layers slide, from the first. Default: all but the last.", None, low=1
@@ -53,7 +55,7 @@ class TrainSettings(Settings):
 
     pack_tokens: int = option("Context positions in a pack; raised to fit the longest sample.", 4096, low=1)
     anchors: int = option("Blocks drawn from each pack.", 512, low=1)
-    batch_packs: int = option("Packs in a step, whatever the number of devices.", 24, low=1)
+    batch_packs: int = option("Packs in a step, whatever the number of devices.", 24, low=1, high=1 << 20)
     seed: int = option("Seeds the weights, the order of the packs and the anchors.", 0, low=0)
 
     weighting: Literal["decay", "dpace", "both"] = option("How a block's slots are weighted.", "dpace")

@@ -81,7 +81,7 @@ def _decode_all(
             decode(target, contender, prompts[0].ids, replace(rules, max_new_tokens=WARM_UP_TOKENS))
         for done, prompt in enumerate(prompts, 1):
             for contender, own_answers in zip(contenders, answers):
-                torch.manual_seed(seed * SEED_STRIDE + done)
+                torch.manual_seed((seed * SEED_STRIDE + done) % 2**64)
                 own_answers.append(decode(target, contender, prompt.ids, rules))
             progress.update(done)
     for own_answers in answers:

@@ -83,3 +83,7 @@ def test_a_revision_chooses_the_commit_of_a_target_on_the_hub(tmp_path, run, tar
         command = ["eval", "--target", MODEL, "--revision", "v1", "--drafter", run, "--data", data, "--devices", "cpu"]
         printed = finish(start(*command, "--limit", 1, "--max-new-tokens", 4, env=hub.environment))
     assert "Acceptance length" in printed
+
+
+def test_the_largest_seed_is_taken(run, target, data):
+    assert evaluated(run, target, data=data, limit=1, temperature=1.0, seed=2**64 - 1).prompts == 1

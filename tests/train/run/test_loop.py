@@ -54,3 +54,9 @@ def test_running_out_of_memory_names_the_options_to_lower(tmp_path, cache, monke
         patch.setattr(PackPass, "hidden", too_large)
         train_to(tmp_path, cache, steps=2)
     assert train_to(tmp_path, cache, steps=2, anchors=8).exported  # and lowering one is then no refused change
+
+
+@pytest.mark.parametrize("option", ["block_size", "batch_packs", "draft_layers"])
+def test_a_size_that_no_machine_could_hold_is_refused(tmp_path, cache, option):
+    with pytest.raises(UserError, match="must be at most"):
+        train_to(tmp_path, cache, **{option: 2**40})

@@ -15,6 +15,7 @@ from .processes import abort
 from .ranks import Worker, launched, meeting_point
 
 LONGEST_PERIOD_SECONDS = 2
+SILENT_PERIODS = 3  # a live rank is heard from in fewer
 LEAVING_SECONDS = 5  # the first machine may hang up a moment before this one has finished too
 LAST_WORDS_SECONDS = 10  # the disk that they go to may be the very thing that hangs
 
@@ -79,6 +80,15 @@ class Watchdog:
             ranks[rank] = RankView(heartbeat.activity, self._last_heard[rank] + to_unix_time)
         ranks[self.worker.rank] = RankView(self._activity, now)
         return View(ranks, self._last_progress + to_unix_time, self._patience.seconds)
+
+    def silent_ranks(self) -> list[int]:
+        """Listens for a few seconds, and returns the other ranks that sent no heartbeat in them."""
+        self.doing("listening for the other ranks")
+        time.sleep(self._period)  # for heartbeats that were sent already
+        before = self._received
+        time.sleep(SILENT_PERIODS * self._period)
+        others = [rank for rank in range(self.worker.world) if rank != self.worker.rank]
+        return [rank for rank in others if self._received.get(rank) == before.get(rank)]
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Nothing that happens to a run loses it or changes it."""
 
+import os
 import shutil
 import signal
 import threading
@@ -13,7 +14,7 @@ from dflash_pipeline.train.distributed import team
 from dflash_pipeline.train.run.status import run_status
 from support.chats import read_rows
 from support.commands import dflash, extract_to, train_command, train_to
-from support.processes import finish, start, wait_until, wait_until_gone, workers_of
+from support.processes import finish, rank_environments, start, wait_until, wait_until_gone, workers_of
 from support.results import assert_same_weights, flip_bit, saved_steps, steps_logged
 from support.runs import AS_THE_FIXTURE, assert_finishes_like
 
@@ -101,6 +102,17 @@ def test_trouble_among_processes_ends_the_run_with_its_cause_and_leaves_none(tmp
     wait_until_gone(workers)
     assert train_to(tmp_path / "run", cache, **options | {"save_every": 100}).exported
     assert [step["step"] for step in read_rows(tmp_path / "run/metrics.jsonl")] == list(range(1, 151))
+
+
+def test_a_rank_that_dies_on_another_machine_is_named(tmp_path, cache):
+    command = train_command(tmp_path, cache, steps=150, batch_packs=2, draft_layers=1, stall_timeout=30)
+    leader, victim = (start(*command, env=os.environ | environment) for environment in rank_environments(2))
+    wait_until(lambda: steps_logged(tmp_path) > 1, leader)
+    victim.kill()
+    finish(victim, -signal.SIGKILL)
+    output = finish(leader, 1)
+    assert "Lost contact with rank 1," in output and "Traceback" not in output
+    assert "Lost contact with rank 1," in run_status(tmp_path).error
 
 
 def test_a_first_collective_that_hangs_becomes_advice(tmp_path, cache):

@@ -73,7 +73,7 @@ class Team:
     def joined(self, needs_group: bool) -> Iterator[None]:
         """A lone rank makes a process group only if it `needs_group`."""
         try:
-            with self.watchdog.watching():
+            with self.watchdog.watching(), self._naming_lost_ranks():
                 if self.worker.world > 1 or needs_group:
                     self._connect()
                 yield
@@ -81,6 +81,22 @@ class Team:
         finally:
             if dist.is_initialized():
                 self._disconnect(others_may_be_stuck=self.worker.world > 1 and sys.exception() is not None)
+
+    @contextmanager
+    def _naming_lost_ranks(self) -> Iterator[None]:
+        """A collective with a dead rank fails with an error about sockets. The heartbeats tell which rank it is."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.worker.world == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            lost = ", ".join(map(str, self.watchdog.silent_ranks()))
+            if not lost:
+                raise
+            raise UserError(
+                f"Lost contact with rank {lost}, whose own log has the cause. Run the same command to resume.\n"
+                f"This rank saw: {first_line(error)}"
+            ) from error
 
     def _connect(self) -> None:
         store = self._wait_for_all_ranks() if launched() else dist.HashStore()

@@ -10,12 +10,13 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parents[1]))
 with atheris.instrument_imports(include=["dflash_pipeline"]):
     from parsers import PARSERS
+    from run_files import RUN_PARSERS
 
     from dflash_pipeline.common.errors import RowError, UserError
 
 
 def main(name, seconds="120"):
-    parser = PARSERS[name]
+    parser = (PARSERS | RUN_PARSERS)[name]
     with tempfile.TemporaryDirectory() as scratch:
         corpus = Path(scratch, "corpus")
         corpus.mkdir()

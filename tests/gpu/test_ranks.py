@@ -76,8 +76,9 @@ def test_five_extractors_feed_three_trainers_as_one_would(tmp_path, cache, targe
         worst[name] = max(errors)
         print(f"{name}: errors of the first gradients: median {statistics.median(errors):.5f}, worst {max(errors):.5f}")
     for name in ("replicated", "fsdp"):
-        assert_alike(tmp_path / name, tmp_path / "one", loss_bound=0.01, weight_bound=0.05)
-    assert max(worst.values()) < 0.02
+        assert_alike(tmp_path / name, tmp_path / "one", loss_bound=2e-4, weight_bound=0.012)
+    assert worst["replicated"] < 0.007
+    assert worst["fsdp"] < 1e-4
 
 
 def test_a_killed_rank_ends_the_run_and_two_ranks_resume_it(tmp_path, cache):
@@ -95,7 +96,7 @@ def test_a_killed_rank_ends_the_run_and_two_ranks_resume_it(tmp_path, cache):
         with ranks(2, *command) as resuming:
             assert "Resuming at step" in "".join(finish(process) for process in resuming)
         finish(*one)
-    assert_alike(tmp_path / "resumed", tmp_path / "one", loss_bound=0.01, weight_bound=0.05)
+    assert_alike(tmp_path / "resumed", tmp_path / "one", loss_bound=2e-4, weight_bound=0.025)
 
 
 def test_the_doctors_collective_works():

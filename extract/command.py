@@ -14,12 +14,13 @@ from dflash_pipeline.common.workers.processes import run_workers
 from dflash_pipeline.common.workers.ranks import from_leader, is_leader, launched, world_size
 
 from .fill.board import open_board
+from .fill.common_files import Calibrating
 from .fill.foreman import Foreman
 from .fill.worker import FillOptions, fill
-from .mend import MendRules, supply_calibration
+from .mend import MendRules, recover_manifest, supply_calibration
 from .plan.forecast import forecast
 from .plan.planner import plan_new_cache
-from .prepare import delete_partial_files, exclusive, mended_cache, pending_shards
+from .prepare import basis_to_calibrate_with, delete_partial_files, exclusive, mended_cache, pending_shards
 from .resolve import resolve
 from .settings import ExtractSettings
 
@@ -50,7 +51,7 @@ def extract(settings: ExtractSettings) -> CacheSummary:
 
 def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | None:
     store = open_store(settings.cache)
-    request = resolve(settings)
+    request = resolve(settings, existing=recover_manifest(store))
     held.enter_context(exclusive(store))
     retire(store, keys.BULLETIN)
     cache = mended_cache(store, request, MendRules(settings.verify, settings.rebuild_lost))
@@ -66,7 +67,7 @@ def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | No
         target=request.target,
         compile=settings.compile,
         batch_tokens=settings.batch_tokens,
-        seed=settings.seed,
+        calibrating=Calibrating(settings.seed, basis_to_calibrate_with(cache, request.basis)),
         max_set_aside=settings.max_set_aside,
         stall_timeout=settings.stall_timeout,
     )

@@ -4,7 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch import Tensor
+
 from dflash_pipeline.common.cache import FeatureCache, keys
+from dflash_pipeline.common.cache.codecs import LEARNED
 from dflash_pipeline.common.cache.shard import Shard
 from dflash_pipeline.common.console import human_size
 from dflash_pipeline.common.errors import UserError, refuse_changes
@@ -12,6 +15,7 @@ from dflash_pipeline.common.storage.files import PARTIAL
 from dflash_pipeline.common.storage.store import Store
 
 from .mend import MendRules, mend, recover_manifest
+from .plan.basis import Basis
 from .plan.request import Request
 
 PARTIAL_NAME = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(PARTIAL)}$")
@@ -51,6 +55,17 @@ def pending_shards(cache: FeatureCache) -> list[int] | None:
     return pending
 
 
+def basis_to_calibrate_with(cache: FeatureCache, basis: Basis | None) -> Tensor | None:
+    """Its fc, if the cache needs that."""
+    if cache.manifest.codec != LEARNED or cache.ledger.is_done(keys.CALIBRATION):
+        return None
+    if basis is None:
+        raise UserError(
+            f"{cache.url} has no calibration yet, so it needs the --basis or the --like that it was begun with."
+        )
+    return basis.fc
+
+
 def delete_partial_files(store: Store) -> None:
     """Those that killed writes have left. The caller holds the lock."""
     for key in store.sizes():
@@ -60,15 +75,19 @@ def delete_partial_files(store: Store) -> None:
 
 def _refuse_changes(cache: FeatureCache, request: Request) -> None:
     manifest = cache.manifest
-    codec = request.codec if isinstance(request.codec, str) else manifest.codec  # --max-size is among the settings
+    codec = manifest.codec_of()  # if --max-size chose it, which is among the settings
+    if isinstance(request.codec, str):
+        codec = request.codecs[request.codec]
 
     before = request.definition.implied | manifest.settings | manifest.fingerprints
-    before |= {"codec": manifest.codec, "layers": manifest.layers}
+    before |= {"codec": manifest.codec, "bits": manifest.bits, "layers": manifest.layers}
     before.setdefault("calibration", "its own")
 
     now = request.definition.values | request.fingerprints
-    now |= {"codec": codec, "layers": request.layers}
-    now |= request.borrowed_calibration(manifest.codec)
+    now |= {"codec": codec.name, "layers": request.layers}
+    if codec.name == manifest.codec:
+        now["bits"] = codec.bits
+    now |= request.calibration_fingerprints(manifest.codec_of())
     refuse_changes(cache.url, before, now, "Restore them to resume, or choose a new --cache (see --like).")
 
 

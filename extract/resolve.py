@@ -1,27 +1,37 @@
 """From the settings of `extract` to a request: every default filled in, and every choice checked against the target."""
 
-import json
+from dataclasses import replace
 
 from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.codecs import CODECS, LEARNED, LEARNED_BITS, Codec, learned_codec
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.console import say
 from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.data.samples import SampleRules
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.config import load_config
-from dflash_pipeline.common.target.hub import model_folder, pinned
+from dflash_pipeline.common.target.hub import pinned
 
+from .plan.basis import Basis, layers_read_by
 from .plan.choices import choose_layers
 from .plan.placement import PlacementRules
 from .plan.request import Request, SizeLimit
-from .settings import DEFAULT_CODEC, ExtractSettings
+from .settings import DEFAULT_CODEC, DEFAULT_TOP_K, ExtractSettings
+
+SMALLEST_CHOSEN_BITS = 0.25  # the last that --max-size tries
 
 
-def resolve(settings: ExtractSettings) -> Request:
+def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Request:
+    """The `existing` cache's manifest stands in for a default that has changed, and for a basis that is gone."""
     target = pinned(str(settings.target), settings.revision)
     config = load_config(target)
     like = FeatureCache.open(settings.like) if settings.like else None
-    layers = choose_layers(_asked_layers(settings, like), config.num_hidden_layers)
-    if settings.top_k > config.vocab_size:
+    basis = _basis(settings, config.hidden_size, existing)
+    layers = choose_layers(_asked_layers(settings, like, basis, existing), config.num_hidden_layers)
+    top_k = settings.top_k or (existing.top_k if existing else DEFAULT_TOP_K)
+    if top_k > config.vocab_size:
         raise UserError(f"--top-k is larger than the target's vocabulary of {config.vocab_size}.")
+    codecs = CODECS | _learned_codecs(settings, like, existing)
     return Request(
         target=target,
         target_config=config,
@@ -35,24 +45,64 @@ def resolve(settings: ExtractSettings) -> Request:
             longest_sample=settings.max_length,
         ),
         layers=layers,
-        top_k=settings.top_k,
-        codec=_codec(settings, like),
+        top_k=top_k,
+        codecs=codecs,
+        codec=_codec(settings, like, codecs),
+        basis=basis,
         like=like,
-        definition=settings.defining(),
+        definition=replace(settings, top_k=top_k).defining(),
     )
 
 
-def _codec(settings: ExtractSettings, like: FeatureCache | None) -> str | SizeLimit:
-    if settings.codec:
-        return settings.codec
+def _basis(settings: ExtractSettings, hidden: int, existing: Manifest | None) -> Basis | None:
+    if not settings.basis:
+        return None
+    try:
+        return Basis.open(str(settings.basis), hidden)
+    except UserError as error:
+        if existing is None:
+            raise
+        say(f"Going on without --basis, which a calibrated cache does not need. {error}")
+        return None
+
+
+def _learned_codecs(
+    settings: ExtractSettings, like: FeatureCache | None, existing: Manifest | None
+) -> dict[str, Codec]:
+    """Those that could be calibrated, or are already."""
+    lent_bits = None if like is None else like.manifest.bits
+    if existing and existing.bits:
+        return {LEARNED: learned_codec(settings.bits or existing.bits)}
+    if not settings.basis:
+        if lent_bits is None or settings.bits not in (None, lent_bits):
+            return {}
+        return {LEARNED: learned_codec(lent_bits)}
+    bits = settings.bits or lent_bits or LEARNED_BITS
+    codecs = {LEARNED: learned_codec(bits)}
+    if settings.bits is None and bits > SMALLEST_CHOSEN_BITS:
+        codecs[f"{LEARNED} --bits {SMALLEST_CHOSEN_BITS}"] = learned_codec(SMALLEST_CHOSEN_BITS)
+    return codecs
+
+
+def _codec(settings: ExtractSettings, like: FeatureCache | None, codecs: dict[str, Codec]) -> str | SizeLimit:
+    wants_learned = settings.codec == LEARNED or settings.basis or settings.bits
+    if wants_learned and LEARNED not in codecs:
+        raise UserError(
+            "The learned codec needs --basis, a trained drafter for this target, or --like with a learned cache of "
+            "the same --bits."
+        )
     if settings.max_bytes is not None:
         return SizeLimit(settings.max_bytes, f"--max-size is {settings.max_size}")
-    if like is not None:
-        return like.manifest.codec
-    return DEFAULT_CODEC
+    if wants_learned:
+        return LEARNED
+    if settings.codec:
+        return settings.codec
+    return DEFAULT_CODEC if like is None else like.manifest.codec
 
 
-def _asked_layers(settings: ExtractSettings, like: FeatureCache | None) -> dict[str, list[int]]:
+def _asked_layers(
+    settings: ExtractSettings, like: FeatureCache | None, basis: Basis | None, existing: Manifest | None
+) -> dict[str, list[int]]:
     """By the option that asks for them."""
     asked = {}
     if settings.layers is not None:
@@ -61,15 +111,11 @@ def _asked_layers(settings: ExtractSettings, like: FeatureCache | None) -> dict[
         except ValueError:
             raise UserError(f"Cannot read --layers {settings.layers!r}. Write it like 1,16,31,46,61.") from None
     if settings.layers_from:
-        asked["--layers-from"] = _layers_read_by(str(settings.layers_from))
+        asked["--layers-from"] = layers_read_by(str(settings.layers_from))
     if like is not None:
         asked["--like"] = like.manifest.layers
+    if basis:
+        asked["--basis"] = basis.layers
+    elif existing and (settings.basis or existing.codec == LEARNED):
+        asked["the cache's basis"] = existing.layers
     return asked
-
-
-def _layers_read_by(drafter: str) -> list[int]:
-    try:
-        config = json.loads((model_folder(drafter, weights=False) / "config.json").read_bytes())
-        return (config | config.get("dflash_config", {}))["target_layer_ids"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{drafter} is not a drafter: its config has no target_layer_ids.") from None

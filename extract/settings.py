@@ -3,18 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from dflash_pipeline.common.cache.codecs import LEARNED, LEARNED_BITS
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import DataSettings, Location, byte_count, option
 
 DEFAULT_CODEC = "q8"
+DEFAULT_TOP_K = 8  # for a new cache. One that is resumed keeps its own.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractSettings(DataSettings):
     cache: Location = option("Where to write: a folder or an s3:// URL.", free=True)
     # Codec and layers are compared once they are resolved, so spelling out a default is no change.
-    codec: Literal["bf16", "q8", "q4", "q2", "pca"] | None = option(
-        f"How features are stored. Default: {DEFAULT_CODEC}.", None, free=True
+    codec: Literal["bf16", "q8", "q4", "q2", "pca", "learned"] | None = option(
+        f"How features are stored. Default: {DEFAULT_CODEC}, or learned with --basis.", None, free=True
+    )
+    basis: Location | None = option(
+        "The drafter that the learned codec learns from: a folder, a run or a Hub name. It sets the taps.",
+        None,
+        free=True,
+    )
+    bits: float | None = option(
+        f"What the learned codec spends on each feature. Default: {LEARNED_BITS}.", None, low=0.05, high=4, free=True
     )
     max_size: str | None = option("Pick the most faithful codec that fits in this size, such as 8TB.", None)
     layers: str | None = option("The layers to tap, such as 1,16,31,46,61. Default: five, evenly.", None, free=True)
@@ -22,7 +32,9 @@ class ExtractSettings(DataSettings):
     like: Location | None = option("Reuse this cache's taps, codec and calibration.", None, free=True)
     max_length: int = option("Cut samples at this many tokens.", 4096, low=2)
     turns: Literal["all", "last"] = option("Which answers of a conversation to learn from.", "all")
-    top_k: int = option("How many of the target's next-token probabilities to keep.", 32, low=1, high=1024)
+    top_k: int | None = option(
+        f"How many of the target's next-token probabilities to keep. Default: {DEFAULT_TOP_K}.", None, low=1, high=1024
+    )
     val_fraction: float = option("The share of conversations held out for validation.", 0.01, low=0, high=0.9)
     val_tokens: int = option("Hold out at most this many tokens.", 500_000, low=0)
     shard_tokens: int | None = option("Tokens in a shard. Default: about 1 GB of them.", None, low=1)
@@ -44,6 +56,10 @@ class ExtractSettings(DataSettings):
         super().__post_init__()
         if self.max_bytes is not None and self.codec:
             raise UserError("Give --codec or --max-size, not both.")
+        if self.codec not in (None, LEARNED) and (self.basis or self.bits):
+            raise UserError(
+                f"--basis and --bits are for --codec learned. With {self.codec}, --layers-from sets the taps."
+            )
         if self.shard_tokens and self.shard_tokens < self.max_length:
             raise UserError(f"--shard-tokens must be at least --max-length ({self.max_length}): samples are not split.")
         if self.preview and not self.dry_run:

@@ -4,6 +4,8 @@ Every lossy codec is a list of bands. A band is an orthonormal set of directions
 stores a token's coordinates along them as Lloyd-Max codes with one scale. With many bits, any directions will do, so a
 band is one tap under a random rotation. With few, it pays to spend them where the variance is, so a band is a group of
 principal components. Calibration, encoding, decoding and the cache's size all follow from what is declared here.
+
+The learned codec is the exception. Only its size is fixed here, and its bands come out of its calibration.
 """
 
 from collections.abc import Callable
@@ -12,6 +14,10 @@ from functools import partial
 
 SCALE_BYTES = 4  # a float32 for each band
 BF16_BYTES = 2
+LEARNED = "learned"
+LEARNED_BITS = 0.5  # for each feature, by default
+MOST_LEARNED_BITS = 6  # for one direction. There is a band for each number of bits, with a scale in bf16.
+GROUP = 8  # directions get their bits in groups of this many, so that every bit of a group is a byte
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,27 @@ class Band:
 @dataclass(frozen=True)
 class Codec:
     name: str
-    bands: Callable[[FeatureShape], list[Band]]  # none at all stores the features as they are, in bf16
+    bands: Callable[[FeatureShape], list[Band]]  # the exact codec and the learned one declare none
     principal: bool = False  # whether the bands are principal components, the strongest first
     drops_directions: bool = False  # if so, a drafter must be made blind to them before it is served
+    bits: float | None = None  # for each feature, in the learned codec alone
 
     def encoded_bytes(self, shape: FeatureShape) -> int:
         """What one token's features take."""
+        if self.bits is not None:
+            return BF16_BYTES * MOST_LEARNED_BITS + learned_code_bytes(shape, self.bits)
         bands = self.bands(shape)
         if not bands:
             return BF16_BYTES * shape.width
         return sum(SCALE_BYTES + band.code_bytes for band in bands)
+
+
+def learned_codec(bits: float) -> Codec:
+    return Codec(LEARNED, _no_bands, drops_directions=True, bits=bits)
+
+
+def learned_code_bytes(shape: FeatureShape, bits: float) -> int:
+    return max(round(bits * shape.width / 8), 1)
 
 
 def _no_bands(_shape: FeatureShape) -> list[Band]:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .codecs import SCALE_BYTES, Codec, FeatureShape
 from .entries import as_bytes, from_bytes
-
-TINY = 1e-20
+from .learned import LearnedEncoding
+from .quantising import bytes_to_codes, codes_to_bytes, product_dtype, quantise, token_sizes
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class BandEncoding:
         assert calibration.divisor is not None and calibration.offset is not None
         self.bands = codec.bands(shape)
         self.drops_directions = codec.drops_directions
-        self.dtype = torch.float16 if device.type == "cuda" else torch.float32  # products only see unit-scale values
+        self.dtype = product_dtype(device)
         self.bases = [basis.to(device, self.dtype) for basis in calibration.bases]
         self.levels = [levels.to(device) for levels in calibration.levels]
         self.divisor = calibration.divisor.to(device)
@@ -77,16 +77,11 @@ class BandEncoding:
         code_bytes = []
         for band, basis, levels in zip(self.bands, self.bases, self.levels):
             standard = features[:, band.channels].float() / self.divisor[band.channels] - self.offset[band.channels]
-            size = _rms(standard)
+            size = token_sizes(standard)
             coordinates = ((standard / size).to(self.dtype) @ basis).float()
-            spread = _rms(coordinates)
-            unit = coordinates / spread
-            boundaries = (levels[1:] + levels[:-1]) / 2
-            codes = torch.bucketize(unit, boundaries, out_int32=True)
-            # Least squares would shrink the vector. This scale keeps its component along the original whole.
-            alignment = (unit * levels[codes]).mean(1, keepdim=True).clamp_min(TINY)
-            scales.append(size * spread / alignment)
-            code_bytes.append(_codes_to_bytes(codes.to(torch.uint8), band.bits))
+            quantised = quantise(coordinates, levels)
+            scales.append(size * quantised.spread / quantised.alignment)
+            code_bytes.append(codes_to_bytes(quantised.codes, band.bits))
         return torch.cat([as_bytes(torch.cat(scales, 1)), *code_bytes], 1)
 
     def decode(self, encoded: Tensor) -> Tensor:
@@ -96,7 +91,7 @@ class BandEncoding:
         scales = from_bytes(scale_bytes, torch.float32)
         sums: dict[int, Tensor] = {}  # of the bands of the same channels, by their first channel
         for number, band in enumerate(self.bands):
-            coordinates = self.levels[number].to(self.dtype)[_bytes_to_codes(code_bytes[number], band.bits)]
+            coordinates = self.levels[number].to(self.dtype)[bytes_to_codes(code_bytes[number], band.bits)]
             part = (coordinates @ self.bases[number].T).float() * scales[:, number : number + 1]
             first = band.channels.start
             sums[first] = sums[first] + part if first in sums else part
@@ -115,23 +110,9 @@ class BandEncoding:
         return self._project(weight * self.divisor) / self.divisor
 
     def _project(self, vectors: Tensor) -> Tensor:
-        size = _rms(vectors)
+        size = token_sizes(vectors)
         unit = (vectors / size).to(self.dtype)
         return sum((unit @ basis @ basis.T).float() for basis in self.bases) * size
 
 
-Encoding = ExactEncoding | BandEncoding
-
-
-def _rms(vectors: Tensor) -> Tensor:
-    return vectors.square().mean(1, keepdim=True).sqrt().clamp_min(TINY)
-
-
-def _codes_to_bytes(codes: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)  # the first code takes the low bits
-    return (codes.unflatten(1, (-1, len(shifts))) << shifts).sum(2, dtype=torch.uint8)
-
-
-def _bytes_to_codes(data: Tensor, bits: int) -> Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=data.device)
-    return ((data[:, :, None].int() >> shifts) & (2**bits - 1)).flatten(1)
+Encoding = ExactEncoding | BandEncoding | LearnedEncoding

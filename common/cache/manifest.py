@@ -11,7 +11,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.storage.store import Store, read_whole
 
-from .codecs import CODECS, EXACT, Codec, FeatureShape
+from .codecs import CODECS, EXACT, Codec, FeatureShape, learned_codec
 from .damage import damage_error
 from .entry_fields import features_start
 from .index import SampleIndex
@@ -35,7 +35,7 @@ class Manifest:
     target: str  # as the user named it
     target_config: dict[str, Any]  # the text model's
     tied_head: bool
-    fingerprints: dict[str, str]  # of the target, data, template and vocabulary, and of a borrowed calibration
+    fingerprints: dict[str, str]  # of the target, data, template and vocabulary, and of any basis or lent calibration
     settings: dict[str, Any]
     codec: str
     layers: list[int]
@@ -46,13 +46,14 @@ class Manifest:
     sources: list[str]
     counts: dict[str, int]
     files: dict[str, Record]  # those that planning wrote
+    bits: float | None = None  # of the learned codec
     target_commit: str | None = None  # of a target from the Hub
     identity: str = ""  # `with_identity` gives it
     version: int = FORMAT_VERSION
 
     def with_identity(self) -> "Manifest":
         """It is the same for caches that were planned from the same inputs in the same way, wherever those are."""
-        inputs = [self.fingerprints, self.settings, self.codec, self.layers, self.top_k, self.shard_tokens]
+        inputs = [self.fingerprints, self.settings, self.codec, self.bits, self.layers, self.top_k, self.shard_tokens]
         samples = {key: record.xxh3 for key, record in self.files.items() if key.startswith(SAMPLE_FILES)}
         return replace(self, identity=json_checksum([inputs, samples]))
 
@@ -85,7 +86,9 @@ class Manifest:
 
     def codec_of(self, array: str = TRAINING) -> Codec:
         """Held-out samples are exact, so that validation sees the features that serving will."""
-        return CODECS[self.codec] if array == TRAINING else EXACT
+        if array != TRAINING:
+            return EXACT
+        return CODECS[self.codec] if self.bits is None else learned_codec(self.bits)
 
     def entry_bytes(self, array: str) -> int:
         return features_start(self.top_k) + self.codec_of(array).encoded_bytes(self.feature_shape)

@@ -18,12 +18,13 @@ from dflash_pipeline.common.storage.store import Store, open_store
 from dflash_pipeline.common.tokens import Tokens
 
 from . import keys
-from .codecs import EXACT
+from .codecs import EXACT, LEARNED
 from .damage import FOREIGN, DamagedCache, damage_error
 from .encoding import BandEncoding, Calibration, Encoding, ExactEncoding
 from .entry_fields import tokens_of
 from .frozen import FrozenWeights
 from .index import TOKEN_CHUNK, SampleIndex
+from .learned import LearnedCalibration, LearnedEncoding
 from .manifest import Manifest, open_ledger, read_index, read_manifest
 from .shard import Shard
 
@@ -153,11 +154,12 @@ class FeatureCache:
             if self._vouched[shard.key] != version:  # it was replaced between the two reads
                 shard.read(self.store, offset, out)
 
-    def calibration(self) -> Calibration:
+    def calibration(self) -> Calibration | LearnedCalibration:
         data = self.read(keys.CALIBRATION)
         if checksum([data]) != self.calibration_checksum():
             raise self._replacement_error()
-        return Calibration.from_bytes(data)
+        kind = LearnedCalibration if self.manifest.codec == LEARNED else Calibration
+        return kind.from_bytes(data)
 
     def calibration_checksum(self) -> str:
         """As it was at the first call. Every shard that is read is held to it."""
@@ -173,7 +175,10 @@ class FeatureCache:
         codec = self.manifest.codec_of(array)
         if codec is EXACT:
             return ExactEncoding()
-        return BandEncoding(codec, self.manifest.feature_shape, self.calibration(), device)
+        calibration = self.calibration()
+        if isinstance(calibration, LearnedCalibration):
+            return LearnedEncoding(calibration, device)
+        return BandEncoding(codec, self.manifest.feature_shape, calibration, device)
 
     def read(self, key: str) -> bytes:
         """Any file, whole."""

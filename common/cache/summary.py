@@ -40,6 +40,7 @@ class CacheSummary:
     shards: int
     shards_done: int = 0
     agreement: float | None = None  # how often a supervised token is the target's first choice
+    bits: float | None = None  # for each feature, under the learned codec
     identity: str | None = None  # a dry run has none
     target_commit: str | None = None  # of a target from the Hub
     set_aside: list[int] = field(default_factory=list)  # the samples for which the target gave no usable features
@@ -73,6 +74,7 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
         shards=len(cache.shards),
         shards_done=sum(shard.key not in unfinished for shard in cache.shards),
         agreement=agreement(cache),
+        bits=manifest.bits,
         identity=cache.identity,
         target_commit=manifest.target_commit,
         set_aside=SetAside(cache).samples(),

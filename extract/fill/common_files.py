@@ -1,6 +1,7 @@
 """What all shards have in common, and one worker writes before any: the frozen weights and the calibration."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from dflash_pipeline.common.cache import FeatureCache, keys
 from dflash_pipeline.common.cache.codecs import EXACT
+from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.cache.writer import write_recorded
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import UserError
@@ -16,28 +18,42 @@ from dflash_pipeline.common.storage.checksums import checksum
 
 from .batches import Batcher
 from .calibration import calibrate, calibration_tokens
+from .learned_calibration import calibrate_learned
 from .soundness import UNSOUND, Screening, sound_tokens
 from .source import FeatureSource
 
 
+@dataclass(frozen=True)
+class Calibrating:
+    seed: int  # for the codec's rotations
+    basis_fc: Tensor | None  # for the learned codec, unless the cache has its calibration already
+
+
 def write_common_files(
-    cache: FeatureCache, source: FeatureSource, batcher: Batcher, screening: Screening, seed: int
+    cache: FeatureCache, source: FeatureSource, batcher: Batcher, screening: Screening, calibrating: Calibrating
 ) -> None:
     """Those that the cache lacks."""
     if not cache.ledger.is_done(keys.FROZEN):
         write_recorded(cache.ledger, keys.FROZEN, [source.frozen_weights().to_bytes()])
     if cache.ledger.is_done(keys.CALIBRATION):
         return
-    manifest = cache.manifest
     batches = _first_features(cache, source, batcher, screening)
     try:
-        data = calibrate(batches, manifest.codec_of(), manifest.feature_shape, seed).to_bytes()
+        data = _calibration(cache.manifest, batches, calibrating)
     except torch.OutOfMemoryError:
         raise UserError("Out of GPU memory in calibration. Lower --batch-tokens or raise --gpus-per-target.") from None
     if not cache.ledger.is_done(keys.CALIBRATION):  # by a worker that took over while this one stalled
         _require_same_as_before(cache, checksum([data]))
         for key in keys.CALIBRATIONS:
             write_recorded(cache.ledger, key, [data])
+
+
+def _calibration(manifest: Manifest, batches: Iterator[Tensor], calibrating: Calibrating) -> bytes:
+    shape = manifest.feature_shape
+    if manifest.bits is None:
+        return calibrate(batches, manifest.codec_of(), shape, calibrating.seed).to_bytes()
+    assert calibrating.basis_fc is not None
+    return calibrate_learned(batches, calibrating.basis_fc, shape, manifest.bits, calibrating.seed).to_bytes()
 
 
 def _first_features(

@@ -9,7 +9,7 @@ from dflash_pipeline.common.workers.ranks import Worker
 
 from .batches import Batcher
 from .board import WAITING, Board
-from .common_files import write_common_files
+from .common_files import Calibrating, write_common_files
 from .filler import Filler
 from .joined import JoinedTarget
 from .pulse import Pulse
@@ -25,7 +25,7 @@ class FillOptions:
     target: str
     compile: bool
     batch_tokens: int
-    seed: int  # for the codec's rotations
+    calibrating: Calibrating
     max_set_aside: float  # a share of the samples
     stall_timeout: float
 
@@ -44,7 +44,7 @@ def fill(worker: Worker, cache: FeatureCache, pending: list[int], options: FillO
         while True:  # until all is done, since a worker that stalls leaves its tasks to this one
             if queue.claim_common_files():
                 pulse.doing("calibrating")
-                write_common_files(cache, source, batcher, screening, options.seed)
+                write_common_files(cache, source, batcher, screening, options.calibrating)
             if cache.ledger.is_done(CALIBRATION):
                 filler.fill(queue, pulse.doing)
                 if worker.world == 1:

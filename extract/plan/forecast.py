@@ -31,6 +31,7 @@ def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
         rejected=corpus.counts.rejected,
         bytes=plan.size,
         codec=manifest.codec,
+        bits=manifest.bits,
         layers=manifest.layers,
         complete=False,
         counts=manifest.counts,

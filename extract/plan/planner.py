@@ -10,7 +10,7 @@ from typing import IO
 
 from dflash_pipeline.common.cache import keys
 from dflash_pipeline.common.cache.arrays import array_files
-from dflash_pipeline.common.cache.codecs import CODECS, EXACT
+from dflash_pipeline.common.cache.codecs import EXACT
 from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.cache.writer import PlannedFile, write_plan
 from dflash_pipeline.common.console import human_size, say
@@ -48,7 +48,8 @@ def planned_again(store: Store, request: Request, manifest: Manifest) -> Iterato
     with _spool(store) as spool:
         corpus = read_corpus(request.reader, request.sample_rules, spool)
         plans = plans_by_codec(request, corpus, heeds_sibling=manifest.version > 1)  # as that format's planning did
-        yield from _files(request, corpus, plans[manifest.codec], spool)
+        plan = next(plan for plan in plans.values() if plan.manifest.codec_of() == manifest.codec_of())
+        yield from _files(request, corpus, plan, spool)
 
 
 def plans_by_codec(request: Request, corpus: Corpus, heeds_sibling: bool = True) -> dict[str, Plan]:
@@ -59,11 +60,12 @@ def plans_by_codec(request: Request, corpus: Corpus, heeds_sibling: bool = True)
     side_bytes = sum(len(file.data) for file in _side_files(request, corpus))
     side_bytes += 2 * len(json.dumps(common.target_config))  # in both copies of the manifest
     plans = {}
-    for codec in CODECS:
-        manifest = replace(common, codec=codec, fingerprints=request.borrowed_calibration(codec))
+    for name, codec in request.codecs.items():
+        fingerprints = request.calibration_fingerprints(codec)
+        manifest = replace(common, codec=codec.name, bits=codec.bits, fingerprints=fingerprints)
         manifest = with_shard_sizes(manifest, request.placement_rules)
         index = place_in_shards(ordered_samples, manifest)
-        plans[codec] = Plan(manifest, order.samples, index, estimate_size(manifest, index) + side_bytes)
+        plans[name] = Plan(manifest, order.samples, index, estimate_size(manifest, index) + side_bytes)
     return plans
 
 

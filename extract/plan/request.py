@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.codecs import LEARNED, Codec
 from dflash_pipeline.common.data.reader import Reader
 from dflash_pipeline.common.data.samples import SampleRules
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.settings import Definition
 from dflash_pipeline.common.target.weights import target_fingerprint
 
+from .basis import Basis
 from .placement import PlacementRules
 
 
@@ -29,7 +31,9 @@ class Request:
     placement_rules: PlacementRules
     layers: list[int]
     top_k: int
-    codec: str | SizeLimit  # by name, or the most faithful one within a size
+    codecs: dict[str, Codec]  # those to choose from, the most faithful first, each as --codec would ask for it
+    codec: str | SizeLimit  # one of them, or the most faithful one within a size
+    basis: Basis | None
     like: FeatureCache | None
     definition: Definition
 
@@ -46,8 +50,12 @@ class Request:
             raise UserError(f"--like {self.like.url} was made from another target ({self.like.manifest.target}).")
         return {"target": weights} | self.data_fingerprints
 
-    def borrowed_calibration(self, codec: str) -> dict[str, str]:
-        """The fingerprint of the calibration that --like lends, if any. It serves only its own codec."""
-        if self.like is not None and self.like.manifest.codec == codec:
-            return {"calibration": self.like.calibration_checksum()}
-        return {}
+    def calibration_fingerprints(self, codec: Codec) -> dict[str, str]:
+        """Of what a calibration comes from besides the cache's samples: the basis, and the one that --like lends."""
+        own = {"basis": self.basis.fingerprint} if self.basis and codec.name == LEARNED else {}
+        if self.like is None or self.like.manifest.codec_of() != codec:
+            return own
+        lenders = {name: value for name, value in self.like.manifest.fingerprints.items() if name == "basis"}
+        if own and own != lenders:
+            return own
+        return lenders | {"calibration": self.like.calibration_checksum()}

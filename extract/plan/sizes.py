@@ -19,6 +19,7 @@ SUGGESTED_SHARE = 0.95  # of the room, for a --limit that is sure to fit
 # Estimates.
 COMPRESSED_TOKEN_BYTES = 1.7
 COMPRESSED_INDEX_BYTES = 6  # for each sample
+LEARNED_DIRECTIONS_PER_BIT = 0.55
 RECORD_BYTES = 200
 METADATA_BYTES = 9000
 
@@ -61,6 +62,10 @@ def _frozen_bytes(manifest: Manifest) -> int:
 
 
 def _calibration_bytes(manifest: Manifest) -> int:
+    if manifest.bits is not None:
+        width = manifest.feature_shape.width
+        directions = min(int(LEARNED_DIRECTIONS_PER_BIT * manifest.bits * width), width)
+        return 2 * (2 * width * directions + directions**2 // 3) + FLOAT_BYTES * width  # two bases, and the rotations
     bands = manifest.codec_of().bands(manifest.feature_shape)
     vectors = 3 if bands else 1  # the rms, and for a lossy codec the divisor and the offset
     size = vectors * FLOAT_BYTES * manifest.feature_shape.width
@@ -78,7 +83,7 @@ def choose_plan(plans: dict[str, Plan], codec: str | SizeLimit, samples: np.ndar
             raise UserError(obstacle)
         return plans[codec]
     if best := _best_within(plans, codec.size):
-        return best
+        return plans[best]
     smallest = min((plan for plan in plans.values() if not plan.obstacle), key=lambda plan: plan.size)
     raise too_large(smallest, codec, plans, samples)
 
@@ -86,15 +91,15 @@ def choose_plan(plans: dict[str, Plan], codec: str | SizeLimit, samples: np.ndar
 def too_large(plan: Plan, limit: SizeLimit, plans: dict[str, Plan], samples: np.ndarray) -> UserError:
     remedies = []
     if other := _best_within(plans, limit.size):
-        remedies.append(f"--codec {other.manifest.codec} ({human_size(other.size)})")
+        remedies.append(f"--codec {other} ({human_size(plans[other].size)})")
     if rows := _rows_within(plan, limit.size, samples):
         remedies.append(f"--limit {rows} with {plan.manifest.codec}")
     remedy = f"It would fit with {' or '.join(remedies)}." if remedies else "No codec or --limit fits in so little."
     return UserError(f"The cache needs {human_size(plan.size)} as {plan.manifest.codec}, but {limit.reason}. {remedy}")
 
 
-def _best_within(plans: dict[str, Plan], room: int) -> Plan | None:
-    return next((plan for plan in plans.values() if plan.size <= room and not plan.obstacle), None)
+def _best_within(plans: dict[str, Plan], room: int) -> str | None:
+    return next((name for name, plan in plans.items() if plan.size <= room and not plan.obstacle), None)
 
 
 def _rows_within(plan: Plan, room: int, samples: np.ndarray) -> int:

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache, UserError
-from dflash_pipeline.common.cache.codecs import CODECS
+from dflash_pipeline.common.cache.codecs import CODECS, LEARNED
 from dflash_pipeline.extract.settings import DEFAULT_CODEC
 from support.commands import extract_to
 
@@ -14,7 +14,7 @@ from support.commands import extract_to
 def test_the_choices_of_codec_are_the_codecs():
     (codec,) = (setting for setting in fields(ExtractSettings) if setting.name == "codec")
     choices, _none = get_args(codec.type)
-    assert get_args(choices) == tuple(CODECS)
+    assert get_args(choices) == (*CODECS, LEARNED)
     assert DEFAULT_CODEC in CODECS
 
 

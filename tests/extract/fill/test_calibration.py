@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from dflash_pipeline.common.cache.codecs import EXACT, FeatureShape
-from dflash_pipeline.extract.fill.calibration import calibrate, lloyd_max
+from dflash_pipeline.extract.fill.calibration import calibrate
+from dflash_pipeline.extract.fill.quantisers import lloyd_max
 from support.features import awkward_features
 
 

@@ -22,9 +22,10 @@ from dflash_pipeline import api
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.train.compute import attention
+from dflash_pipeline.train.compute.feature_maps import FeatureMap, View
 from dflash_pipeline.train.compute.head import Head
 from dflash_pipeline.train.compute.loss import Loss
-from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.compute.recipe import LossRecipe
 from dflash_pipeline.train.data.order import Packing
 from dflash_pipeline.train.data.pack import PackReader, PackShape
@@ -107,7 +108,7 @@ def replayed_acceptance(drafter: Path, held_out: Path) -> float:
     model = SavedDrafter.open(drafter).load(device, compute_dtype(device))
     frozen = cache.frozen_weights().to(device, compute_dtype(device))
     loss = Loss(model, Head(frozen.head, compiler), LossRecipe("decay", 1, 0, 1, 0))  # only its count is used
-    raw = FeatureMap(cache.manifest.entry_format, cache.encoding(device), torch.ones((), device=device))
+    raw = FeatureMap(cache.manifest.entry_format, cache.encoding(device), View(torch.ones((), device=device)))
     pack_pass = PackPass(model, frozen.embedding, loss, [raw], compiler)
     packing = Packing([cache], REPLAY_TOKENS, seed=0)
     block_at_every_token = PackShape(REPLAY_TOKENS, REPLAY_TOKENS, model.config.block_size, tile=None)

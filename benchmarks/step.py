@@ -23,9 +23,10 @@ from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.plan.choices import default_layers
+from dflash_pipeline.train.compute.feature_maps import FeatureMap, View
 from dflash_pipeline.train.compute.head import Head
 from dflash_pipeline.train.compute.loss import Loss
-from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.compute.recipe import LossRecipe
 from dflash_pipeline.train.data.blocks import draw_blocks
 from dflash_pipeline.train.data.pack import Pack
@@ -50,7 +51,7 @@ def ours(config: DrafterConfig, ids: torch.Tensor, features: torch.Tensor, use_f
     compiler = Compiler.for_device(features.device, "fp8" if use_fp8 else "bf16")
     head = Head(0.02 * torch.randn(config.vocabulary, config.hidden), compiler, sparse, use_fp8)
     recipe = LossRecipe(weighting="decay", gamma=GAMMA, distill=0.0, teacher_temperature=1.0, l1=0.0)
-    feature_map = FeatureMap(EntryFormat(top_k=1), ExactEncoding(), torch.ones(features.shape[1]).float())
+    feature_map = FeatureMap(EntryFormat(top_k=1), ExactEncoding(), View(torch.ones(features.shape[1]).float()))
     pack_pass = PackPass(model, embedding, Loss(model, head, recipe), [feature_map], compiler)
 
     top = TopK(ids[:, None], torch.zeros(TOKENS, 1))

@@ -56,11 +56,6 @@ def _require_suitable_cache(settings: TrainSettings, init: SavedDrafter, manifes
             f"{name} reads the taps {list(init.config.taps)}, but the cache holds {manifest.layers}. Extract with "
             f"--layers-from {name}."
         )
-    if manifest.codec_of().drops_directions:
-        raise UserError(
-            f"--init cannot train from a {manifest.codec} cache: the drafter relies on feature components that "
-            f"{manifest.codec} drops, so it would start out damaged. Extract with --codec q2 or better."
-        )
 
 
 def _fine_tuned(settings: TrainSettings, config: DrafterConfig) -> DrafterConfig:

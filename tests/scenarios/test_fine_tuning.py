@@ -71,7 +71,7 @@ def test_fine_tuning_is_gentler_and_never_exports_something_worse_unasked(tmp_pa
     assert tuned < fresh / 5 and read_rows(out / "metrics.jsonl")[0]["step"] == 0
 
 
-def test_mismatches_are_refused(tmp_path, caches, cache, run, target, data):
+def test_mismatches_are_refused(tmp_path, cache, run, target, data):
     extract_to(tmp_path / "taps", target, data, layers="0,1,2", limit=9)
     extract_to(tmp_path / "tuned", make_target(tmp_path / "a", seed=1), data, limit=9)
     deeper = make_target(tmp_path / "b", num_hidden_layers=7)
@@ -82,7 +82,6 @@ def test_mismatches_are_refused(tmp_path, caches, cache, run, target, data):
         "--layers-from": (tmp_path / "taps", {}),
         "--retarget": (tmp_path / "tuned", {}),
         "num_hidden_layers 6, not 7": (tmp_path / "deeper", {}),
-        "components that pca drops": (caches("pca"), {}),
         "--draft-layers cannot change": (cache, {"draft_layers": 3}),
         "cannot become dspark": (cache, {"arch": "dspark"}),
     }

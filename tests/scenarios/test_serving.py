@@ -73,7 +73,7 @@ def held_out_blocks(trainer, target):
 def test_the_reference_gives_the_logits_that_training_computed(tmp_path, caches, target, codec, options):
     trainer = make_trainer(caches(codec), **options)
     model = load_target(target)
-    assert len(trainer.feature_maps[0].scale.unique()) > 1
+    assert len(trainer.view.scale.unique()) > 1
     theirs = load_reference(export_weights(trainer, tmp_path))
     for hidden, _, inputs in held_out_blocks(trainer, model):
         expected = theirs.compute_logits(theirs(**inputs)[0, 1:], model.lm_head)

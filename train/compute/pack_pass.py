@@ -1,14 +1,11 @@
 """One pack's pass on the device: decode its features, run the drafter, take the loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from dflash_pipeline.common.cache.encoding import Encoding, ExactEncoding
-from dflash_pipeline.common.cache.entries import EntryFormat
 from dflash_pipeline.common.cache.keys import TRAINING
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.train.data.pack import Pack
@@ -16,28 +13,8 @@ from dflash_pipeline.train.model.drafter import Drafter
 from dflash_pipeline.train.model.layers import Mask
 
 from .attention import in_tiles, visibility
+from .feature_maps import FeatureMap
 from .loss import Labels, Loss, Outcome
-
-
-@dataclass(frozen=True)
-class FeatureMap:
-    """How the entries of one cache become the drafter's input."""
-
-    entry_format: EntryFormat
-    encoding: Encoding
-    scale: Tensor  # features are divided by this. It holds powers of two, so that it folds into fc exactly.
-
-    def from_training(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
-        features = self.encoding.decode(self.entry_format.encoded(entries))
-        return (features / self.scale).to(dtype)
-
-    def from_held_out(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
-        exact = ExactEncoding().decode(self.entry_format.encoded(entries))
-        return (self.encoding.visible(exact) / self.scale).to(dtype)
-
-    def folded_into(self, fc: Tensor) -> Tensor:
-        """The weight that gives on the target's raw features what `fc` gives in training."""
-        return self.encoding.blind(fc / self.scale)
 
 
 class PackPass:

@@ -81,12 +81,4 @@ def _difference(one: FeatureCache, other: FeatureCache) -> str | None:
         return "target"
     if one.manifest.layers != other.manifest.layers:
         return "taps"
-    for codec in (one.manifest.codec_of(), other.manifest.codec_of()):
-        if codec.drops_directions and _kept_directions(one) != _kept_directions(other):
-            return f"{codec.name} basis"
     return None
-
-
-def _kept_directions(cache: FeatureCache) -> str | None:
-    """None for all of them."""
-    return cache.calibration_checksum() if cache.manifest.codec_of().drops_directions else None

@@ -7,9 +7,9 @@ from dflash_pipeline.common.workers.devices import peak_memory
 from dflash_pipeline.common.workers.ranks import Worker
 from dflash_pipeline.train.distributed.team import Team
 from dflash_pipeline.train.model.architectures import empty_drafter
+from dflash_pipeline.train.model.drafter import Drafter
 
 from .spec import RunSpec
-from .tensor_files import FC
 from .worker import warm_trainer
 
 STEPS = 3  # the first is not counted
@@ -33,10 +33,10 @@ def forecast(worker: Worker, spec: RunSpec) -> Forecast:
         memory = max(team.gather(peak_memory(team.device)))
     seconds = statistics.mean(result.seconds for result in results[1:])
     hours = seconds * spec.schedule.steps / 3600
-    return Forecast(seconds, hours, memory, _checkpoint_bytes(spec), spec.keep + FURTHER_CHECKPOINTS)
+    return Forecast(seconds, hours, memory, _checkpoint_bytes(spec, trainer.model), spec.keep + FURTHER_CHECKPOINTS)
 
 
-def _checkpoint_bytes(spec: RunSpec) -> int:
-    counts = {name: weight.numel() for name, weight in empty_drafter(spec.drafter).named_parameters()}
-    served_fc = BF16_BYTES * counts[FC]
+def _checkpoint_bytes(spec: RunSpec, model: Drafter) -> int:
+    counts = {name: weight.numel() for name, weight in model.named_parameters()}
+    served_fc = BF16_BYTES * empty_drafter(spec.drafter).fc.weight.numel()
     return served_fc + sum(count * spec.optimizer.bytes_per_weight(name) for name, count in counts.items())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.keys import VALIDATION
@@ -18,10 +18,11 @@ from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype, synchronize
 from dflash_pipeline.train.compute.attention import TILE
+from dflash_pipeline.train.compute.feature_maps import feature_maps
 from dflash_pipeline.train.compute.head import Head
 from dflash_pipeline.train.compute.loss import Loss
 from dflash_pipeline.train.compute.optimizer import Optimizer
-from dflash_pipeline.train.compute.pack_pass import FeatureMap, PackPass
+from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.data.feed import PackFeed
 from dflash_pipeline.train.data.order import PackPlan
 from dflash_pipeline.train.data.pack import Pack, PackReader, PackShape
@@ -65,12 +66,14 @@ class Trainer:
         tile = TILE if compiler.compiles else None
         shape = PackShape(spec.data.pack_tokens, spec.data.anchors, spec.drafter.block_size, tile)
         self.reader = PackReader(caches, shape, self.device)
-        self.feature_maps = _feature_maps(caches, spec.arithmetic.feature_scaling, self.device)
+        self.feature_maps = feature_maps(caches, spec.arithmetic.feature_scaling, spec.init is not None, self.device)
+        self.view = self.feature_maps[0].view
 
         use_fp8 = spec.arithmetic.precision == "fp8"
         frozen = caches[0].frozen_weights().to(self.device, compute_dtype(self.device))
         head = Head(frozen.head, compiler, spec.arithmetic.sparse_head, use_fp8)
         self.model = empty_drafter(spec.drafter)
+        self.model.fc = nn.Linear(len(self.view.scale), spec.drafter.hidden, bias=False, device="meta")  # maybe narrow
         if use_fp8:  # but not in fc: an attention sink's features would take up a tensor's whole range
             fp8.convert_projections(self.model.layers)
         parallelism = Sharded if spec.arithmetic.fsdp else Replicated
@@ -87,7 +90,7 @@ class Trainer:
         if init and name in init.places:
             weight = init.tensor(name).to(self.device, torch.float32, copy=True)
             if name == FC:
-                weight *= self.feature_maps[0].scale
+                weight *= self.view.scale
             return weight
         seed = int(json_checksum([self.spec.seed, name])[:15], 16)  # so it does not matter which rank draws it
         weight = torch.zeros(self.parallel.weights[name].shape, device=self.device)
@@ -175,7 +178,8 @@ class Trainer:
         clipping = CLIP_NORM / max(norm, CLIP_NORM)
         for gradient in gradients.values():
             gradient.mul_(clipping / weight)
-        self.optimizer.update(gradients, lr)
+        with self.view.updating(self.optimizer.masters.get(FC)):
+            self.optimizer.update(gradients, lr)
         self.team.watchdog.doing(WAITING)
         self.parallel.publish(self.optimizer.masters)
         return norm
@@ -184,15 +188,15 @@ class Trainer:
         """This rank's part of a checkpoint. fc's owner adds fc as it is served, so exporting needs no cache."""
         tensors = self.optimizer.tensors()
         if FC in self.optimizer.masters:
-            tensors[SERVED_FC] = self.feature_maps[0].folded_into(self.optimizer.masters[FC]).bfloat16()
-            tensors[FEATURE_SCALE] = self.feature_maps[0].scale
+            tensors[SERVED_FC] = self.view.served(self.optimizer.masters[FC]).bfloat16()
+            tensors[FEATURE_SCALE] = self.view.scale
         return tensors
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.team.watchdog.doing("loading a checkpoint")
         with opened(checkpoint) as stored:
             # In format 1 this is all that a checkpoint keeps of a calibration.
-            if not stored.tensor(FEATURE_SCALE).equal(self.feature_maps[0].scale.cpu()):
+            if not stored.tensor(FEATURE_SCALE).equal(self.view.scale.cpu()):
                 raise UserError(
                     f"{checkpoint.folder} was trained on features of another scale, so the first cache has been "
                     "rebuilt since. Restore it to resume, or choose a new --out."
@@ -203,10 +207,3 @@ class Trainer:
 
     def _feed(self, plans: Iterable[PackPlan | None]) -> PackFeed:
         return PackFeed(self.reader, plans, self.spec.data.follow, self.team.watchdog, self.team.stop)
-
-
-def _feature_maps(caches: list[FeatureCache], scaling: bool, device: torch.device) -> list[FeatureMap]:
-    """All caches take the first one's scale, since they feed one fc."""
-    rms = caches[0].calibration().rms.to(device)
-    scale = rms.log2().round().exp2() if scaling else torch.ones_like(rms)
-    return [FeatureMap(cache.manifest.entry_format, cache.encoding(device), scale) for cache in caches]

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from dflash_pipeline.api import FeatureCache
 from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
-from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding, _bytes_to_codes, _codes_to_bytes
+from dflash_pipeline.common.cache.encoding import BandEncoding, ExactEncoding
+from dflash_pipeline.common.cache.quantising import bytes_to_codes, codes_to_bytes
 from dflash_pipeline.extract.fill import calibration
 from support.features import awkward_features
 from support.properties import quick
@@ -111,6 +112,6 @@ def test_codes_are_packed_with_the_first_in_the_low_bits(bits, tokens, code_byte
     codes = np.random.default_rng(seed).integers(2**bits, size=(tokens, code_bytes * 8 // bits), dtype=np.uint8)
     code_bits = np.unpackbits(codes[:, :, None], axis=2, count=bits, bitorder="little")
     expected = np.packbits(code_bits.reshape(tokens, -1), axis=1, bitorder="little")
-    data = _codes_to_bytes(torch.from_numpy(codes), bits)
+    data = codes_to_bytes(torch.from_numpy(codes), bits)
     assert np.array_equal(data, expected)
-    assert np.array_equal(_bytes_to_codes(data, bits), codes)
+    assert np.array_equal(bytes_to_codes(data, bits), codes)

@@ -18,7 +18,7 @@ def test_top_k_is_the_targets_before_each_supervised_token(cache, target, sample
 
     _, logits = solo_features(load_target(target), opened[sample].input_ids, [1])
     next_is_supervised = opened[sample].loss_mask.roll(-1)
-    expected = logits[next_is_supervised].log_softmax(1).topk(32)
+    expected = logits[next_is_supervised].log_softmax(1).topk(opened.manifest.top_k)
     assert found.ids[next_is_supervised].equal(expected.indices)
     torch.testing.assert_close(found.logprobs[next_is_supervised], expected.values, atol=5e-3, rtol=0)
 

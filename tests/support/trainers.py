@@ -39,9 +39,9 @@ def first_pack(trainer):
     return trainer.reader.read(trainer.spec.data.training.plan(0))
 
 
-def step_gradients(trainer):
-    """Those of the first step, and its loss."""
-    with trainer.training_packs(range(1)) as packs:
+def step_gradients(trainer, step=0):
+    """Those of that step's packs, and their loss."""
+    with trainer.training_packs(range(step, step + 1)) as packs:
         totals = trainer.accumulate(packs, trainer.spec.data.batch_packs, backward=True)
     gradients = {name: gradient.cpu() / totals.weight for name, gradient in trainer.parallel.collect().items()}
     return gradients | {"loss": torch.tensor(totals.mean_loss)}

@@ -8,9 +8,11 @@ import torch
 from torch.nn.attention import flex_attention as flex
 
 from dflash_pipeline.common.workers import fp8
+from dflash_pipeline.train.model.architectures import CONFIGS
 from support.trainers import errors_against, fix_candidates, make_trainer, step_gradients
 
 MARGIN = 1.2
+STEPS = range(5)
 
 
 def test_weights_cast_once_a_step_give_what_casting_for_each_pack_does(cache, monkeypatch):
@@ -27,22 +29,52 @@ def test_weights_cast_once_a_step_give_what_casting_for_each_pack_does(cache, mo
     assert all(gradient.equal(held[name]) for name, gradient in second_step().items())
 
 
-@pytest.mark.parametrize(
-    ("arch", "median", "worst"), [("dflash", 0.106, 0.170), ("dspark", 0.100, 0.205), ("dflash2", 0.145, 0.248)]
-)
-def test_the_warmed_path_is_close_to_float32_and_never_compiles_again(cache, monkeypatch, arch, median, worst):
-    """The figures are the relative errors that were measured, over the parameters' gradients."""
-    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    torch.compiler.reset()
+def plain_and_fp8_trainers(cache, arch, backend=None):
     plain = make_trainer(cache, arch=arch)
-    trainer = make_trainer(cache, "aot_eager", arch=arch, precision="fp8")
+    trainer = make_trainer(cache, backend, arch=arch, precision="fp8")
     fix_candidates(plain)
     fix_candidates(trainer)
-    expected = step_gradients(plain)
+    return plain, trainer
+
+
+@pytest.mark.parametrize("arch", CONFIGS)
+def test_rounding_is_all_that_sets_it_apart_from_float32(cache, monkeypatch, arch):
+    """The scales, transposes and held weights stay, and a fault in them has no noise to hide in."""
+
+    def unrounded_layouts(x, scale, _dtype):
+        return x / scale, x.T / scale
+
+    def unrounded_product(a, b, scale_a, scale_b, **_):
+        return (a * scale_a) @ (b * scale_b)
+
+    monkeypatch.setattr(fp8, "_both_layouts", unrounded_layouts)
+    monkeypatch.setattr(torch, "_scaled_mm", unrounded_product)
+    plain, trainer = plain_and_fp8_trainers(cache, arch)
+    errors = errors_against(step_gradients(plain), step_gradients(trainer))
+    assert 0 < max(errors.values()) < 1e-3, errors
+
+
+@pytest.mark.parametrize(
+    ("arch", "loss_limit", "median", "worst"),
+    [("dflash", 0.003, 0.112, 0.142), ("dspark", 0.008, 0.097, 0.170), ("dflash2", 0.003, 0.220, 0.338)],
+)
+def test_the_warmed_path_is_close_to_float32_and_never_compiles_again(
+    cache, monkeypatch, arch, loss_limit, median, worst
+):
+    """`median` and `worst` are relative errors over the parameters' gradients, as measured on average over five seeds.
+
+    Rounding is chaotic: compiling the same step can move its worst error from 0.27 to 0.20. So each
+    parameter's error is its mean over several steps, for which no seed was more than 8% above these figures.
+    """
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    plain, trainer = plain_and_fp8_trainers(cache, arch, "aot_eager")
+    expected = [step_gradients(plain, step) for step in STEPS]
     with trainer.compiler.warmed(trainer.warm_up):
-        found = step_gradients(trainer)
+        found = [step_gradients(trainer, step) for step in STEPS]
         assert trainer.validate().loss > 0
-    errors = errors_against(expected, found)
-    assert 0 < errors.pop("loss") < 0.003
+    by_step = list(map(errors_against, expected, found))
+    errors = {name: statistics.mean(step[name] for step in by_step) for name in by_step[0]}
+    assert 0 < errors.pop("loss") < loss_limit
     assert statistics.median(errors.values()) < MARGIN * median, errors
     assert max(errors.values()) < MARGIN * worst, errors

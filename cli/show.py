@@ -70,8 +70,14 @@ def _cache_lines(summary: CacheSummary) -> Iterator[Line]:
         yield "Identity", summary.identity
     commit = f" at commit {summary.target_commit}" if summary.target_commit else ""
     yield "Target", f"{summary.target}{commit}, layers {','.join(map(str, summary.layers))}"
-    yield "Size", f"{human_size(summary.bytes)} as {summary.codec}"
+    bits = f" at {summary.bits:g} bits a feature" if summary.bits else ""
+    yield "Size", f"{human_size(summary.bytes)} as {summary.codec}{bits}"
     yield "Shards", f"{summary.shards:,}" if is_forecast else f"{summary.shards_done:,} of {summary.shards:,} filled"
+    if summary.rolling:
+        again = f"{summary.rolling_tokens / summary.tokens:.0%} of the tokens are extracted again for every epoch"
+        yield "Rolling", f"within {human_size(summary.rolling)}; {again}"
+    if summary.shards_evicted:
+        yield "Evicted", f"{summary.shards_evicted:,} shards, which `extract` supplies when `train --follow` needs them"
     yield "Samples", f"{summary.samples:,} from {counts['rows']:,} rows; {summary.validation_samples:,} held out"
     yield "Tokens", f"{summary.tokens:,}, of which {counts['answer_tokens']:,} are supervised"
     listing = f", listed in {summary.url}/meta/rejected.jsonl" if summary.rejected and not is_forecast else ""
@@ -100,6 +106,8 @@ def _cache_state(summary: CacheSummary) -> str:
         return "dry run"
     if summary.damaged:
         return "damaged"
+    if summary.shards_evicted and summary.shards_done + summary.shards_evicted == summary.shards:
+        return "rolling"
     return "complete" if summary.complete else "unfinished"
 
 

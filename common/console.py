@@ -55,7 +55,7 @@ class Progress:
     def update(self, done: int, note: str = "") -> None:
         parts = [self._count(done), note, self._time_left(done)]
         text = ", ".join(part for part in parts if part)
-        self.bar.update(self.task, completed=done, description=printable(text))
+        self.bar.update(self.task, total=self.total, completed=done, description=printable(text))
         line_is_due = done == self.total or time.monotonic() - self.last_line > PLAIN_LINE_SECONDS
         if self.plain_lines and line_is_due:
             say(f"{self.title}: {text}")

@@ -18,6 +18,7 @@ from dflash_pipeline.common.storage.store import Store, read_whole
 from .codecs import EXACT
 from .damage import FOREIGN, DamagedCache, Faults, wrong_size
 from .keys import CALIBRATION, CALIBRATION_COPY, CALIBRATIONS, COMMON_FILES, ROOT, ROOT_COPY, TRAINING, set_aside_key
+from .ledger import Unfilled
 from .manifest import read_manifest
 from .reader import FeatureCache
 from .shard import Shard
@@ -36,7 +37,7 @@ def plan_faults(cache: FeatureCache, deep: bool) -> Faults:
 
 def filled_faults(cache: FeatureCache, deep: bool) -> Faults:
     """Among the files that the workers have finished."""
-    unfinished = set(cache.unfinished())
+    unfinished = {*cache.unfinished(), *cache.evicted()}
     common = [key for key in COMMON_FILES if key not in unfinished]
     shards = {shard.key: shard for shard in cache.shards if shard.key not in unfinished}
     faults = _faults(cache, common, {}, partial(_checksum_faults, cache) if deep else None)
@@ -54,6 +55,7 @@ def filled_faults(cache: FeatureCache, deep: bool) -> Faults:
 
 def _faults(cache: FeatureCache, keys: Sequence[str], sizes: dict[str, int], inspection: Inspection | None) -> Faults:
     """Knowing the files' `sizes` spares reading their records, of which there may be tens of thousands."""
+    rolling = {shard.key for shard in cache.rolling_shards} if sizes else set()  # these may go while they are checked
     listed: dict[str, int] = {}
     for folder in sorted({_folder_to_list(key) for key in keys}):
         listed |= cache.store.sizes(folder)
@@ -70,9 +72,19 @@ def _faults(cache: FeatureCache, keys: Sequence[str], sizes: dict[str, int], ins
             return {key: "missing"}
         except DamagedCache as damage:
             return damage.faults
+        except Unfilled:
+            if key not in rolling:
+                raise
+            return {}
 
     def look_twice(key: str) -> Faults:
-        return look(key, listed.get(key)) and look(key, _size_of(cache.store, key))
+        if not look(key, listed.get(key)) or is_evicted(key):
+            return {}
+        faults = look(key, _size_of(cache.store, key))
+        return {} if is_evicted(key) else faults
+
+    def is_evicted(key: str) -> bool:
+        return key in rolling and not cache.ledger.is_done_now(key)
 
     faults: Faults = {}
     if inspection is None or not keys:

@@ -21,6 +21,10 @@ from .damage import FOREIGN, damage_error
 from .keys import RECORDS, record_key
 
 
+class Unfilled(UserError):
+    """A file has no record."""
+
+
 @dataclass(frozen=True)
 class Record:
     size: int
@@ -50,9 +54,18 @@ class Ledger:
         self._seen_done = set(planned)
 
     def is_done(self, key: str) -> bool:
+        """A yes is remembered."""
         if key not in self._seen_done and self.store.exists(record_key(key)):
             self._seen_done.add(key)
         return key in self._seen_done
+
+    def is_done_now(self, key: str) -> bool:
+        """For a shard that may have been evicted since it was last seen."""
+        if not self.store.exists(record_key(key)):
+            self._seen_done.discard(key)
+            return False
+        self._seen_done.add(key)
+        return True
 
     def require_done(self, key: str) -> None:
         if not self.is_done(key):
@@ -66,6 +79,11 @@ class Ledger:
         listed = self.store.sizes(RECORDS)
         unlisted = (key for key in keys if record_key(key) not in listed)
         return list(dropwhile(lambda key: self.store.exists(record_key(key)), unlisted))
+
+    def listed(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` whose records one listing shows."""
+        names = self.store.names(RECORDS)
+        return [key for key in keys if record_key(key).removeprefix(f"{RECORDS}/") in names]
 
     def record(self, key: str) -> Record:
         if key in self.planned:
@@ -90,7 +108,7 @@ class Ledger:
         self.store.write(record_key(key), [json.dumps(content).encode()])
 
     def withdraw(self, key: str) -> None:
-        """Makes a damaged file count as unfinished, so that a worker writes it again."""
+        """Makes a file count as unfinished, because it is damaged or about to be evicted."""
         self.store.delete(record_key(key))
         self._seen_done.discard(key)
 
@@ -126,7 +144,7 @@ class Ledger:
             raise damage_error(self.store.url, {key: FOREIGN})
         return content
 
-    def _unfinished_error(self, key: str) -> UserError:
-        return UserError(
+    def _unfinished_error(self, key: str) -> Unfilled:
+        return Unfilled(
             f"The cache {self.store.url} is unfinished: {key} is not filled. Run its `dflash extract` again."
         )

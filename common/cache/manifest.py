@@ -17,6 +17,7 @@ from .entry_fields import features_start
 from .index import SampleIndex
 from .keys import INDEX, ROOT, TRAINING, VALIDATION
 from .ledger import Ledger, Record
+from .rolling import Rolling
 from .shard import STAMP_BYTES, Shard
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Manifest:
     counts: dict[str, int]
     files: dict[str, Record]  # those that planning wrote
     bits: float | None = None  # of the learned codec
+    rolling: Rolling | None = None  # None if every shard stays
     target_commit: str | None = None  # of a target from the Hub
     identity: str = ""  # `with_identity` gives it
     version: int = FORMAT_VERSION
@@ -55,6 +57,8 @@ class Manifest:
         """It is the same for caches that were planned from the same inputs in the same way, wherever those are."""
         inputs = [self.fingerprints, self.settings, self.codec, self.bits, self.layers, self.top_k, self.shard_tokens]
         samples = {key: record.xxh3 for key, record in self.files.items() if key.startswith(SAMPLE_FILES)}
+        if self.rolling:
+            inputs.append(asdict(self.rolling))
         return replace(self, identity=json_checksum([inputs, samples]))
 
     @property
@@ -112,6 +116,10 @@ class Manifest:
             shards.append(shard)
         return shards
 
+    def staying(self, shards: list[Shard]) -> list[Shard]:
+        """Those of all its `shards` that are never evicted."""
+        return shards[: self.rolling.staying] if self.rolling else shards
+
     def to_bytes(self) -> bytes:
         """The zarr group's metadata file."""
         content = json.loads(json.dumps(asdict(self)))  # as it will be read back, which is what the checksum covers
@@ -126,6 +134,8 @@ def read_manifest(store: Store, key: str = ROOT) -> Manifest | None:
         if content["version"] > FORMAT_VERSION:  # only now, since a flipped bit may look like a later version
             raise UserError(f"{store.url} has cache format {content['version']}. Upgrade dflash-pipeline to read it.")
         content["files"] = {name: Record(**record) for name, record in content["files"].items()}
+        if content.get("rolling"):
+            content["rolling"] = Rolling(**content["rolling"])
         manifest = Manifest(**content)
         return manifest if manifest.is_stamped else manifest.with_identity()
     except FileNotFoundError:

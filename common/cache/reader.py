@@ -25,7 +25,9 @@ from .entry_fields import tokens_of
 from .frozen import FrozenWeights
 from .index import TOKEN_CHUNK, SampleIndex
 from .learned import LearnedCalibration, LearnedEncoding
+from .ledger import Unfilled
 from .manifest import Manifest, open_ledger, read_index, read_manifest
+from .rolling import SLOTS
 from .shard import Shard
 
 CPU = torch.device("cpu")
@@ -101,12 +103,33 @@ class FeatureCache:
         return self.manifest.shards(self.index)
 
     @property
+    def staying_shards(self) -> list[Shard]:
+        return self.manifest.staying(self.shards)
+
+    @property
+    def rolling_shards(self) -> list[Shard]:
+        return self.shards[len(self.staying_shards) :]
+
+    @property
+    def windows_bytes(self) -> int:
+        """The most that the rolling shards take at once."""
+        rolling = self.manifest.rolling
+        if rolling is None:
+            return 0
+        return SLOTS * rolling.window_shards * max(shard.size for shard in self.rolling_shards)
+
+    @property
     def held_out_samples(self) -> range:
         return range(self.manifest.validation_samples)
 
     @property
     def training_samples(self) -> range:
         return range(self.manifest.validation_samples, len(self))
+
+    @property
+    def staying_training_samples(self) -> range:
+        rolling_shards = self.rolling_shards
+        return range(self.manifest.validation_samples, rolling_shards[0].samples.start if rolling_shards else len(self))
 
     def shard_of(self, sample: int) -> Shard:
         return self.shards[self.index.shard_places[sample]]
@@ -135,10 +158,30 @@ class FeatureCache:
     # What the workers fill in
 
     def unfinished(self) -> list[str]:
-        """The keys of the files that are still to be filled."""
-        return self.ledger.unfinished([*keys.COMMON_FILES, *(shard.key for shard in self.shards)])
+        """The keys of the files that are to stay, and are still to be filled."""
+        return self.ledger.unfinished([*keys.COMMON_FILES, *(shard.key for shard in self.staying_shards)])
+
+    def evicted(self) -> list[str]:
+        """The keys of the rolling shards that are not there just now."""
+        rolling = [shard.key for shard in self.rolling_shards]
+        present = set(self.ledger.listed(rolling)) if rolling else set()
+        return [key for key in rolling if key not in present]
 
     def read_entries(self, sample: int, out: np.ndarray) -> None:
+        rolling = self.manifest.rolling
+        if rolling is None or self.index.shard_places[sample] < rolling.staying:
+            return self._read_entries(sample, out)
+        key = self.shard_of(sample).key
+        for is_last_try in (False, True):  # it may have been evicted during the read, and be back already
+            try:
+                return self._read_entries(sample, out)
+            except (DamagedCache, Unfilled):
+                if not self.ledger.is_done_now(key):
+                    raise rolling.evicted_error(self.url, key) from None
+                if is_last_try:
+                    raise
+
+    def _read_entries(self, sample: int, out: np.ndarray) -> None:
         shard = self.shard_of(sample)
         offset = int(self.index.offsets[sample])
         with self._noticing_replacement():

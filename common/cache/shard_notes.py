@@ -9,7 +9,7 @@ import numpy as np
 from .damage import FOREIGN, DamagedCache, damage_error
 from .entry_fields import first_choices, tokens_of
 from .keys import SET_ASIDE, set_aside_key
-from .ledger import ShardNotes
+from .ledger import ShardNotes, Unfilled
 from .reader import FeatureCache
 from .shard import Shard
 
@@ -67,6 +67,6 @@ class SetAside:
         for shard in self.cache.shards if lists else []:
             is_new = set_aside_key(shard.key) in lists and shard.key not in self._by_shard
             if is_new and self.cache.ledger.is_done(shard.key):
-                with suppress(DamagedCache):  # which is for the check to report
+                with suppress(DamagedCache, Unfilled):  # the check reports the one, and the other is an eviction
                     self._by_shard[shard.key] = self.cache.ledger.shard_notes(shard.key).set_aside
         return sorted(sample for samples in self._by_shard.values() for sample in samples)

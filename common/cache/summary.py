@@ -10,6 +10,7 @@ from dflash_pipeline.common.settings import Location
 from .check import filled_faults, plan_faults
 from .damage import DamagedCache
 from .keys import TOKENIZER
+from .ledger import Unfilled
 from .reader import FeatureCache
 from .shard_notes import SetAside
 
@@ -32,15 +33,18 @@ class CacheSummary:
     validation_samples: int
     tokens: int
     rejected: int
-    bytes: int  # predicted, in a dry run
+    bytes: int  # in a dry run, the most that it will take
     codec: str
     layers: list[int]
-    complete: bool
+    complete: bool  # whether every sample can be read
     counts: dict[str, int]  # what planning did to the rows
     shards: int
     shards_done: int = 0
     agreement: float | None = None  # how often a supervised token is the target's first choice
     bits: float | None = None  # for each feature, under the learned codec
+    rolling: int | None = None  # the cap in bytes, if some shards do not stay
+    rolling_tokens: int = 0  # those that are extracted again for every epoch
+    shards_evicted: int = 0
     identity: str | None = None  # a dry run has none
     target_commit: str | None = None  # of a target from the Hub
     set_aside: list[int] = field(default_factory=list)  # the samples for which the target gave no usable features
@@ -58,6 +62,7 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
     manifest = cache.manifest
     shown = [] if sample is None else [_sample_text(cache, sample)]
     unfinished = set(cache.unfinished())
+    evicted = cache.evicted()
     damaged = plan_faults(cache, deep=verify) | filled_faults(cache, deep=verify)
     return CacheSummary(
         url=cache.url,
@@ -69,10 +74,13 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
         bytes=sum(cache.store.sizes().values()),
         codec=manifest.codec,
         layers=manifest.layers,
-        complete=not unfinished and not damaged,
+        complete=not unfinished and not evicted and not damaged,
         counts=manifest.counts,
         shards=len(cache.shards),
-        shards_done=sum(shard.key not in unfinished for shard in cache.shards),
+        shards_done=sum(shard.key not in unfinished for shard in cache.shards) - len(evicted),
+        rolling=manifest.rolling.cap if manifest.rolling else None,
+        rolling_tokens=sum(shard.tokens for shard in cache.rolling_shards),
+        shards_evicted=len(evicted),
         agreement=agreement(cache),
         bits=manifest.bits,
         identity=cache.identity,
@@ -102,7 +110,7 @@ def agreement(cache: FeatureCache) -> float | None:
             return None
         try:
             notes = cache.ledger.shard_notes(shard.key)
-        except DamagedCache:  # which is for the check to report
+        except (DamagedCache, Unfilled):  # the check reports the one, and the other is an eviction
             return None
         agreed += notes.agreed
         supervised += notes.supervised

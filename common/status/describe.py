@@ -21,6 +21,8 @@ def describe(status: Status) -> list[tuple[str, str]]:
         activity = f"was {worker.activity}" if status.state == "stopped" else worker.activity
         lines.append((f"Rank {worker.rank}", f"{activity}; {_heartbeat(worker.heard)}"))
     lines.append(("Disk", _disk(status)))
+    if status.shards_evicted:
+        lines.append(("Evicted", f"{status.shards_evicted:,} shards, which are extracted again when a run needs them"))
     if status.validation:
         lines.append(("Validation", ", ".join(_figure(name, value) for name, value in status.validation.items())))
     if status.error:

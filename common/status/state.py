@@ -31,6 +31,7 @@ class Status:
     workers: list[WorkerNews]
     bytes: int
     free_bytes: int | None
+    shards_evicted: int = 0  # of a rolling cache
     validation: dict[str, float] | None  # the figures of a run's last validation, with its step
     error: str | None  # the last one
     failed: float | None  # when that error came
@@ -47,6 +48,7 @@ def status_of(
     unit: str,
     complete: bool,
     bytes: int,
+    shards_evicted: int = 0,
     validation: dict[str, float] | None = None,
 ) -> Status:
     """The arguments are what the job's files show. While a command is at work, its own count of progress wins."""
@@ -86,6 +88,7 @@ def status_of(
         workers=news.workers if news else [],
         bytes=bytes,
         free_bytes=store.free_bytes(),
+        shards_evicted=shards_evicted,
         validation=validation,
         error=error,
         failed=failed,

@@ -1,7 +1,7 @@
 """A store in a folder, on a local or a network disk."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
 from dflash_pipeline.common.errors import UserError
@@ -36,6 +36,13 @@ class FolderStore:
 
     def delete(self, key: str) -> None:
         files.delete(self.root / key)
+
+    def discard(self, key: str) -> None:
+        path = self.root / key
+        files.delete(path)
+        files.delete_partials(path)
+        with suppress(OSError):
+            path.parent.rmdir()
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         prefix = f"{folder}/" if folder else ""

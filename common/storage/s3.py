@@ -70,6 +70,9 @@ class BucketStore:
 
         self._bucket.call(key, delete)
 
+    def discard(self, key: str) -> None:
+        self.delete(key)
+
     def sizes(self, folder: str = "") -> dict[str, int]:
         def list_all(client: S3Store) -> dict[str, int]:
             return {entry["path"]: entry["size"] for page in client.list(folder or None) for entry in page}

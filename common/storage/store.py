@@ -32,6 +32,9 @@ class Store(Protocol):
 
     def delete(self, key: str) -> None: ...
 
+    def discard(self, key: str) -> None:
+        """As `delete`, with what killed writes of the file have left, and with its folder if that is then empty."""
+
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of every file below a folder, by key."""
 

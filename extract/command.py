@@ -75,7 +75,7 @@ def _claim_and_prepare(settings: ExtractSettings, held: ExitStack) -> _Work | No
 
 
 def _fill(work: _Work, groups: list[list[str]]) -> None:
-    if not launched():  # no worker is started that would have nothing to do
+    if not launched() and not work.cache.manifest.rolling:  # no worker is started that would have nothing to do
         groups = groups[: max(len(work.pending), 1)]
     world = world_size(groups)
     board = open_board(world)

@@ -1,4 +1,4 @@
-"""Putting a damaged cache right, with no more work than the damage calls for. No shard's file is deleted here."""
+"""Putting a damaged cache right, with no more work than the damage calls for. No shard that stays is deleted here."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import checksum
 from dflash_pipeline.common.storage.store import Store, read_whole
 
+from .fill.eviction import evict
 from .plan.planner import planned_again
 from .plan.request import Request
 
@@ -48,6 +49,8 @@ def mend(cache: FeatureCache, request: Request, rules: MendRules) -> None:
     """Rebuilds the plan's damaged files, and leaves the other damaged ones for the workers to fill again."""
     _restore_manifest(cache.store)
     if faults := plan_faults(cache, rules.deep):
+        if cache.manifest.rolling and keys.INDEX not in faults:  # planning needs their room
+            evict(cache, cache.ledger.listed(shard.key for shard in cache.rolling_shards))
         _rebuild_planned_files(cache, request, list(faults))
 
     faults = filled_faults(cache, rules.deep) | _unrecorded_shards(cache)
@@ -154,7 +157,7 @@ def _has_intact_record(cache: FeatureCache, shard: Shard) -> bool:
 
 
 def _refuse_mass_loss(cache: FeatureCache, faults: Faults) -> None:
-    lost = {shard.key: faults[shard.key] for shard in cache.shards if shard.key in faults}
+    lost = {shard.key: faults[shard.key] for shard in cache.staying_shards if shard.key in faults}
     if len(lost) > FEW_SHARDS:
         raise UserError(
             f"{len(lost):,} of the {len(cache.shards):,} shards of {cache.url} seem lost or damaged:\n"

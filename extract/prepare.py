@@ -14,6 +14,7 @@ from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL
 from dflash_pipeline.common.storage.store import Store
 
+from .fill.eviction import discard_unrecorded
 from .mend import MendRules, mend, recover_manifest
 from .plan.basis import Basis
 from .plan.request import Request
@@ -39,16 +40,18 @@ def mended_cache(store: Store, request: Request, rules: MendRules) -> FeatureCac
     cache = FeatureCache(store, manifest)
     _refuse_changes(cache, request)
     mend(cache, request, rules)
+    if manifest.rolling:
+        discard_unrecorded(cache)
     return cache
 
 
 def pending_shards(cache: FeatureCache) -> list[int] | None:
     """The places of the shards to fill, once there is room for them.
 
-    None if the cache is complete. If only a common file is lacking, the list is empty.
+    None if the cache is complete. The list is empty if only a common file or a rolling shard is lacking.
     """
     unfinished = set(cache.unfinished())
-    if not unfinished:
+    if not unfinished and not cache.manifest.rolling:
         return None
     pending = [place for place, shard in enumerate(cache.shards) if shard.key in unfinished]
     _require_room(cache, [cache.shards[place] for place in pending])
@@ -95,12 +98,16 @@ def _require_room(cache: FeatureCache, pending: list[Shard]) -> None:
     """A damaged shard's file stays until its successor takes its place, unless its room is needed."""
     store = cache.store
     free = store.free_bytes()
-    if free is None or sum(shard.size for shard in pending) <= free:
+    if free is None:
+        return
+    evicted = set(cache.evicted())
+    for_windows = cache.windows_bytes - sum(shard.size for shard in cache.rolling_shards if shard.key not in evicted)
+    if sum(shard.size for shard in pending) + for_windows <= free:
         return
     unfilled = [shard for shard in pending if not cache.ledger.is_done(shard.key)]  # whatever the listing said
     sizes = store.sizes(keys.VALIDATION) | store.sizes(keys.TRAINING)
     useless = {shard.key: sizes[shard.key] for shard in unfilled if shard.key in sizes}
-    needed = sum(shard.size for shard in unfilled) - sum(useless.values())
+    needed = sum(shard.size for shard in unfilled) + for_windows - sum(useless.values())
     if needed > free:
         raise UserError(f"The rest of the cache needs {human_size(needed)}, but {human_size(free)} is free. Make room.")
     for key in useless:

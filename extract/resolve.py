@@ -32,6 +32,7 @@ def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Requ
     if top_k > config.vocab_size:
         raise UserError(f"--top-k is larger than the target's vocabulary of {config.vocab_size}.")
     codecs = CODECS | _learned_codecs(settings, like, existing)
+    cap_in_bytes = None if settings.cap is None else str(settings.cap)  # so that 4TB is the same as 4000GB
     return Request(
         target=target,
         target_config=config,
@@ -48,9 +49,10 @@ def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Requ
         top_k=top_k,
         codecs=codecs,
         codec=_codec(settings, like, codecs),
+        cap=settings.cap,
         basis=basis,
         like=like,
-        definition=replace(settings, top_k=top_k).defining(),
+        definition=replace(settings, top_k=top_k, rolling=cap_in_bytes).defining(),
     )
 
 

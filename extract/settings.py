@@ -27,6 +27,11 @@ class ExtractSettings(DataSettings):
         f"What the learned codec spends on each feature. Default: {LEARNED_BITS}.", None, low=0.05, high=4, free=True
     )
     max_size: str | None = option("Pick the most faithful codec that fits in this size, such as 8TB.", None)
+    rolling: str | None = option(
+        "Never take more than this size, such as 3.5TB. What does not fit is extracted anew for `train --follow`.",
+        None,
+        added=True,
+    )
     layers: str | None = option("The layers to tap, such as 1,16,31,46,61. Default: five, evenly.", None, free=True)
     layers_from: Location | None = option("Tap the layers that this drafter reads.", None, free=True)
     like: Location | None = option("Reuse this cache's taps, codec and calibration.", None, free=True)
@@ -56,6 +61,8 @@ class ExtractSettings(DataSettings):
         super().__post_init__()
         if self.max_bytes is not None and self.codec:
             raise UserError("Give --codec or --max-size, not both.")
+        if self.cap is not None and self.max_size:
+            raise UserError("Give --rolling or --max-size, not both: a rolling cache fits under any --codec.")
         if self.codec not in (None, LEARNED) and (self.basis or self.bits):
             raise UserError(
                 f"--basis and --bits are for --codec learned. With {self.codec}, --layers-from sets the taps."
@@ -70,3 +77,9 @@ class ExtractSettings(DataSettings):
         if self.max_size is None:
             return None
         return byte_count(self.max_size, "--max-size")
+
+    @property
+    def cap(self) -> int | None:
+        if self.rolling is None:
+            return None
+        return byte_count(self.rolling, "--rolling")

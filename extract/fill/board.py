@@ -9,14 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dflash_pipeline.common.cache.shard import Shard
 from dflash_pipeline.common.workers.heartbeats import Heartbeat
 from dflash_pipeline.common.workers.ranks import launched, loopback_client, loopback_server, meeting_point
 
-COMMON_TASK = -1  # the files that all shards have in common. Every other task is the place of a shard.
+COMMON_TASK = -1  # the files that all shards have in common. Every other task fills a shard.
 LONGEST_PERIOD_SECONDS = 1.0
 # The activities that the foreman treats in a way of their own.
 LOADING = "loading the target"
 WAITING = "waiting for the other workers"
+WAITING_FOR_TRAINING = "waiting for training to move on"
 FINISHED = "finished"
 
 
@@ -27,7 +29,13 @@ class Notice:
     number: int = 0  # it grows as long as the foreman lives
     all_done: bool = False
     dismissed: list[int] = field(default_factory=list)  # ranks
+    added: list[int] = field(default_factory=list)  # the next tasks among those that a rolling cache has added
     orphans: list[tuple[int, int]] = field(default_factory=list)  # unfinished tasks, each with its dismissed holder
+
+
+def shard_of(task: int, shards: list[Shard]) -> Shard:
+    """A task is its shard's place. A rolling shard is filled many times, so it gets a multiple of their count added."""
+    return shards[task % len(shards)]
 
 
 def look_period(stall_timeout: float) -> float:

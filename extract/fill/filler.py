@@ -151,7 +151,7 @@ class Filler:
         calibration = cache.calibration_checksum()
         notes = notes_of(shard, (self._entries_of(sample, entries) for sample in shard.samples), calibration)
         parts = shard.file_parts(entries, cache.manifest.stamp(shard, calibration))
-        if not cache.ledger.is_done(shard.key):  # by a worker that took over while this one stalled
+        if not cache.ledger.is_done_now(shard.key):  # by a worker that took over while this one stalled
             write_set_aside_list(cache, shard, notes)
             write_recorded(cache.ledger, shard.key, parts, notes)
 

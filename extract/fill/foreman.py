@@ -1,4 +1,4 @@
-"""A thread of the first process. It shows the progress, and gives a stalled worker's shards to the others."""
+"""A thread of the first process. It shows progress, gives a stalled worker's shards to the others, and rolls."""
 
 import threading
 import time
@@ -16,10 +16,12 @@ from dflash_pipeline.common.storage.retries import impatient
 from dflash_pipeline.common.workers.processes import abort
 from dflash_pipeline.common.workers.ranks import launched
 
-from .board import Board, Notice, look_period
+from .board import COMMON_TASK, Board, Notice, look_period, shard_of
+from .roller import Roller
 from .tally import Tally
 from .watch import Watch
 
+ROLLING_PERIOD_SECONDS = 0.25  # a small window is used up quickly
 LEAVING_SECONDS = 5  # for this machine's workers to return, once all is done
 ADVICE = "Check the GPUs with `dflash doctor`. The same command resumes, perhaps with a longer --stall-timeout."
 
@@ -32,6 +34,12 @@ class Foreman:
         self.watches = [Watch(rank, stall_timeout) for rank in range(world)]
         self.dismissed: set[int] = set()  # ranks. `run_workers` kills those that it started.
         self._period = look_period(stall_timeout)
+        self._roller = None
+        if rolling := cache.manifest.rolling:
+            self._roller = Roller(cache, rolling, self.tally, stall_timeout)
+            self._period = min(self._period, ROLLING_PERIOD_SECONDS)
+        self._failing_seconds = 0.0  # for which the window could not be moved
+        self._cleared: set[tuple[int, int]] = set()  # orphans
         self._shares_a_process = launched() or world == 1  # with the worker of rank 0
         self._stalls: list[str] = []
         self._moved = time.time()
@@ -56,7 +64,7 @@ class Foreman:
                 self._returned.set()
                 thread.join(LEAVING_SECONDS if self._failed.is_set() else None)
         self.tally.update()
-        if self.tally.awaited:
+        if not self._is_all_done():
             raise UserError("\n".join(["No worker is left.", *self._stalls, ADVICE]))
         frozen = [str(rank) for rank in sorted(self.dismissed) if not self.watches[rank].is_finished]
         if frozen and launched():
@@ -77,10 +85,34 @@ class Foreman:
                 if self._failed.is_set():
                     return
                 self._count_shards(progress)
+                if self._roller:
+                    self._roll(self._roller)
                 self._look_at_workers()
-                self.board.post(Notice(number, not tally.awaited, sorted(self.dismissed), self._orphans()))
+                self.board.post(self._notice(number))
                 if has_returned and not self._active_watches():
                     return
+
+    def _is_all_done(self) -> bool:
+        return not self.tally.awaited and (self._roller is None or self._roller.is_over)
+
+    def _notice(self, number: int) -> Notice:
+        added = [task for task in self.tally.in_work() if task >= len(self.cache.shards)]
+        return Notice(number, self._is_all_done(), sorted(self.dismissed), added, self._orphans())
+
+    def _roll(self, roller: Roller) -> None:
+        if self._is_all_done():  # workers may have left
+            return
+        try:
+            with impatient():
+                roller.look(self._period)
+            self._failing_seconds = 0
+        except UserError as error:
+            self._failing_seconds += self._period
+            if self._failing_seconds > roller.audience.patience:
+                self._abort(UserError(f"The window cannot be moved. {error}"))
+
+    def _total_tokens(self) -> int:
+        return self.tally.total_tokens + (self._roller.tokens_ahead if self._roller else 0)
 
     def _active_watches(self) -> list[Watch]:
         return [watch for watch in self.watches if watch.rank not in self.dismissed and not watch.is_finished]
@@ -92,6 +124,7 @@ class Foreman:
             self._tell_agreement()
         if self.tally.done_tokens > before:
             self._moved = time.time()
+            progress.total = self._total_tokens()
             progress.update(self.tally.done_tokens, self._rate())
 
     def _rate(self) -> str:
@@ -116,7 +149,7 @@ class Foreman:
         for watch in self.watches:
             if watch.note(self.board.heartbeat(watch.rank), self._period):
                 self._moved = time.time()
-        if not self.tally.awaited:
+        if self._is_all_done():
             self._done_seconds += self._period
         for watch in self._active_watches():
             if stall := watch.stall():
@@ -126,9 +159,7 @@ class Foreman:
 
     def _dismiss(self, watch: Watch, stall: str) -> None:
         if watch.rank == 0 and self._shares_a_process:
-            error = UserError(f"{stall}.\n{ADVICE}")
-            note_error(self.cache.store, BULLETIN, str(error))
-            abort(error)
+            self._abort(UserError(f"{stall}.\n{ADVICE}"))
         self.dismissed.add(watch.rank)
         self._stalls.append(f"{stall}.")
         if self._active_watches():
@@ -138,9 +169,25 @@ class Foreman:
         if not self.dismissed:
             return []
         holders = {task: self.board.holder(task) for task in self.tally.in_work()}
-        return [(task, holder) for task, holder in holders.items() if holder is not None and holder in self.dismissed]
+        orphans = [(task, holder) for task, holder in holders.items() if holder in self.dismissed]
+        return [(task, holder) for task, holder in orphans if holder is not None and self._has_room_for(task, holder)]
+
+    def _has_room_for(self, task: int, holder: int) -> bool:
+        """Under a cap, what the dismissed `holder` had begun to write must go before another worker starts."""
+        if self._roller is None or task == COMMON_TASK or (task, holder) in self._cleared:
+            return True
+        key = shard_of(task, self.cache.shards).key
+        with suppress(UserError), impatient():
+            if not self.cache.ledger.is_done_now(key):
+                self.cache.store.discard(key)
+            self._cleared.add((task, holder))
+        return (task, holder) in self._cleared
+
+    def _abort(self, error: UserError) -> None:
+        note_error(self.cache.store, BULLETIN, str(error))
+        abort(error)
 
     def _news(self) -> News:
         workers = [watch.news(watch.rank in self.dismissed) for watch in self.watches]
         patience = max(watch.patience for watch in self._active_watches() or self.watches)
-        return News(self.tally.done_tokens, self.tally.total_tokens, workers, self._moved, patience)
+        return News(self.tally.done_tokens, self._total_tokens(), workers, self._moved, patience)

@@ -8,7 +8,7 @@ from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.shard import Shard
 from dflash_pipeline.common.errors import UserError
 
-from .board import COMMON_TASK, Board, Notice
+from .board import COMMON_TASK, Board, Notice, shard_of
 
 
 class ShardQueue:
@@ -22,10 +22,10 @@ class ShardQueue:
         self._board_is_gone = False
 
     def __iter__(self) -> Iterator[Shard]:
-        """Ends when there is nothing to claim just now. A dismissed worker may leave more."""
-        while (place := self._claim_shard()) is not None:
-            shard = self.cache.shards[place]
-            if not self.cache.ledger.is_done(shard.key):  # the listing that it came from may have been out of date
+        """Ends when there is nothing to claim just now. A dismissed worker or a rolling cache may give more."""
+        while (task := self._claim_shard()) is not None:
+            shard = shard_of(task, self.cache.shards)
+            if not self.cache.ledger.is_done_now(shard.key):  # the listing that it came from may have been out of date
                 yield shard
 
     def claim_common_files(self) -> bool:
@@ -36,14 +36,15 @@ class ShardQueue:
         return self._notice().all_done
 
     def _claim_shard(self) -> int | None:
-        for task, holder in self._notice().orphans:  # first, since training may be waiting for them
+        notice = self._notice()
+        for task, holder in notice.orphans:  # first, since training may be waiting for them
             if task != COMMON_TASK and self._claim(task, holder):
                 return task
         while self._untried:
             place = self._untried.popleft()
             if self._claim(place, None):
                 return place
-        return None
+        return next((task for task in notice.added if self._claim(task, None)), None)
 
     def _claim(self, task: int, holder: int | None) -> bool:
         if task in self._claimed or self._board_is_gone:

@@ -6,7 +6,7 @@ from itertools import islice
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.keys import COMMON_FILES
 
-from .board import COMMON_TASK
+from .board import COMMON_TASK, shard_of
 from .filler import BUFFERS
 
 
@@ -14,9 +14,18 @@ class Tally:
     def __init__(self, cache: FeatureCache, pending: list[int], workers: int) -> None:
         self.cache = cache
         self.awaited = deque([COMMON_TASK, *pending])
-        self.total_tokens = sum(shard.tokens for shard in cache.shards)
+        self.total_tokens = sum(shard.tokens for shard in cache.staying_shards)
         self.done_tokens = self.total_tokens - sum(cache.shards[place].tokens for place in pending)
         self._most_in_work = workers * (BUFFERS + 1) + 1  # tasks that are claimed and not yet recorded
+        self._added = 0
+
+    def add(self, place: int) -> int:
+        """A new task, to fill a rolling shard."""
+        self._added += 1
+        task = self._added * len(self.cache.shards) + place
+        self.awaited.append(task)
+        self.total_tokens += self.cache.shards[place].tokens
+        return task
 
     def in_work(self) -> list[int]:
         """Tasks are claimed in order, so only the first few that are awaited can have been."""
@@ -31,9 +40,9 @@ class Tally:
                 continue
             del self.awaited[place]
             if task != COMMON_TASK:
-                self.done_tokens += self.cache.shards[task].tokens
+                self.done_tokens += shard_of(task, self.cache.shards).tokens
 
     def _is_done(self, task: int) -> bool:
         if task == COMMON_TASK:
             return all(self.cache.ledger.is_done(key) for key in COMMON_FILES)
-        return self.cache.ledger.is_done(self.cache.shards[task].key)
+        return self.cache.ledger.is_done_now(shard_of(task, self.cache.shards).key)

@@ -8,8 +8,9 @@ from dflash_pipeline.common.cache.keys import CALIBRATION
 from dflash_pipeline.common.workers.ranks import Worker
 
 from .batches import Batcher
-from .board import WAITING, Board
+from .board import WAITING, WAITING_FOR_TRAINING, Board
 from .common_files import Calibrating, write_common_files
+from .eviction import require_within_cap
 from .filler import Filler
 from .joined import JoinedTarget
 from .pulse import Pulse
@@ -38,18 +39,23 @@ def fill(worker: Worker, cache: FeatureCache, pending: list[int], options: FillO
         source = FeatureSource(target)
         batcher = Batcher(cache.index, options.batch_tokens, pulse.moved)
         screening = Screening(cache, source, options.max_set_aside)
-        largest_bytes = max((cache.shards[place].size for place in pending), default=0)
-        filler = Filler(cache, source, batcher, screening, largest_bytes)
+        to_fill = [cache.shards[place] for place in pending] + cache.rolling_shards
+        filler = Filler(cache, source, batcher, screening, max((shard.size for shard in to_fill), default=0))
+        rolls = cache.manifest.rolling is not None
+        is_calibrated = False
 
         while True:  # until all is done, since a worker that stalls leaves its tasks to this one
             if queue.claim_common_files():
                 pulse.doing("calibrating")
                 write_common_files(cache, source, batcher, screening, options.calibrating)
-            if cache.ledger.is_done(CALIBRATION):
+            if not is_calibrated and cache.ledger.is_done(CALIBRATION):
+                is_calibrated = True
+                require_within_cap(cache)
+            if is_calibrated:
                 filler.fill(queue, pulse.doing)
-                if worker.world == 1:
+                if worker.world == 1 and not rolls:
                     return
             if queue.all_done():
                 return
-            pulse.doing(WAITING)
+            pulse.doing(WAITING_FOR_TRAINING if rolls and is_calibrated else WAITING)
             time.sleep(POLL_SECONDS)

@@ -6,7 +6,7 @@ from dflash_pipeline.common.cache.summary import CacheSummary, SampleText
 from dflash_pipeline.common.storage.store import Store
 
 from .corpus import read_corpus
-from .planner import plans_by_codec
+from .planner import capped, plans_by_codec
 from .request import Request
 from .sizes import choose_plan
 
@@ -16,8 +16,9 @@ PERCENTILES = (0, 50, 90, 99, 100)
 def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
     corpus = read_corpus(request.reader, request.sample_rules, previews=previews)
     plans = plans_by_codec(request, corpus)
-    plan = choose_plan(plans, request.codec, corpus.samples)
+    plan = capped(choose_plan(plans, request.codec, corpus.samples), request, corpus)
     manifest = plan.manifest
+    shards = manifest.shards(plan.index)
     shown = []
     for sample, tokens in zip(corpus.samples, corpus.previews):
         spans = tokens.spans(request.reader.template.backend)
@@ -35,7 +36,9 @@ def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
         layers=manifest.layers,
         complete=False,
         counts=manifest.counts,
-        shards=len(manifest.shards(plan.index)),
+        shards=len(shards),
+        rolling=manifest.rolling.cap if manifest.rolling else None,
+        rolling_tokens=sum(shard.tokens for shard in shards[len(manifest.staying(shards)) :]),
         shown=shown,
         length_percentiles={f"p{p}": int(np.percentile(plan.index.lengths, p)) for p in PERCENTILES},
         bytes_by_codec={codec: other.size for codec, other in plans.items()},

@@ -15,6 +15,7 @@ from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.cache.writer import PlannedFile, write_plan
 from dflash_pipeline.common.console import human_size, say
 from dflash_pipeline.common.data.rejections import as_json_lines
+from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.files import writing
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.storage.store import Store
@@ -25,6 +26,7 @@ from .corpus import Corpus, read_corpus, spooled_words
 from .held_out import NO_SIBLING, Sibling
 from .placement import place_in_shards, shuffled_order, with_shard_sizes
 from .request import Request, SizeLimit
+from .rolling import within_cap
 from .sizes import Plan, choose_plan, estimate_size, too_large
 
 
@@ -34,11 +36,15 @@ def plan_new_cache(store: Store, request: Request) -> Manifest:
         corpus = read_corpus(request.reader, request.sample_rules, spool)
         request.reader.require_unchanged(before)
         plans = plans_by_codec(request, corpus)
-        plan = choose_plan(plans, request.codec, corpus.samples)
+        plan = capped(choose_plan(plans, request.codec, corpus.samples), request, corpus)
         free = store.free_bytes()
         if free is not None and plan.size > free:
+            if request.cap is not None:
+                raise UserError(f"--rolling allows {human_size(request.cap)}, but only {human_size(free)} is free.")
             raise too_large(plan, SizeLimit(free, f"only {human_size(free)} is free"), plans, corpus.samples)
         say(f"Planned {len(plan.index):,} samples: {human_size(plan.size)} as {plan.manifest.codec}.")
+        if rolling := plan.manifest.rolling:
+            say(f"{rolling.staying:,} of its {rolling.shards:,} shards stay, and the others roll.")
         manifest = replace(plan.manifest, fingerprints=plan.manifest.fingerprints | request.fingerprints)
         return write_plan(store, manifest, _files(request, corpus, plan, spool))
 
@@ -49,7 +55,13 @@ def planned_again(store: Store, request: Request, manifest: Manifest) -> Iterato
         corpus = read_corpus(request.reader, request.sample_rules, spool)
         plans = plans_by_codec(request, corpus, heeds_sibling=manifest.version > 1)  # as that format's planning did
         plan = next(plan for plan in plans.values() if plan.manifest.codec_of() == manifest.codec_of())
-        yield from _files(request, corpus, plan, spool)
+        yield from _files(request, corpus, capped(plan, request, corpus), spool)
+
+
+def capped(plan: Plan, request: Request, corpus: Corpus) -> Plan:
+    if request.cap is None:
+        return plan
+    return within_cap(plan, request.cap, corpus.samples, request.placement_rules)
 
 
 def plans_by_codec(request: Request, corpus: Corpus, heeds_sibling: bool = True) -> dict[str, Plan]:
@@ -65,7 +77,7 @@ def plans_by_codec(request: Request, corpus: Corpus, heeds_sibling: bool = True)
         manifest = replace(common, codec=codec.name, bits=codec.bits, fingerprints=fingerprints)
         manifest = with_shard_sizes(manifest, request.placement_rules)
         index = place_in_shards(ordered_samples, manifest)
-        plans[name] = Plan(manifest, order.samples, index, estimate_size(manifest, index) + side_bytes)
+        plans[name] = Plan(manifest, order.samples, index, estimate_size(manifest, index) + side_bytes, side_bytes)
     return plans
 
 

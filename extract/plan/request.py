@@ -33,6 +33,7 @@ class Request:
     top_k: int
     codecs: dict[str, Codec]  # those to choose from, the most faithful first, each as --codec would ask for it
     codec: str | SizeLimit  # one of them, or the most faithful one within a size
+    cap: int | None  # of --rolling
     basis: Basis | None
     like: FeatureCache | None
     definition: Definition

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dflash_pipeline.common.cache.codecs import BF16_BYTES
+from dflash_pipeline.common.cache.codecs import BF16_BYTES, GROUP, learned_code_bytes
 from dflash_pipeline.common.cache.index import SampleIndex
 from dflash_pipeline.common.cache.keys import VALIDATION
 from dflash_pipeline.common.cache.manifest import Manifest
@@ -31,7 +31,8 @@ class Plan:
     manifest: Manifest  # without `files` until they are written
     order: np.ndarray  # which of the corpus's samples is at each place
     index: SampleIndex
-    size: int
+    size: int  # the most that it takes at once
+    side_bytes: int  # of that, the target's own files and the list of rejected rows
 
     @property
     def obstacle(self) -> str | None:
@@ -53,12 +54,21 @@ def estimate_size(manifest: Manifest, index: SampleIndex) -> int:
     """Of all files but the target's own and the list of rejected rows."""
     shards = sum(shard.size + RECORD_BYTES for shard in manifest.shards(index))
     arrays = int(COMPRESSED_TOKEN_BYTES * index.lengths.sum()) + COMPRESSED_INDEX_BYTES * len(index)
-    return shards + arrays + _frozen_bytes(manifest) + 2 * _calibration_bytes(manifest) + METADATA_BYTES
+    return shards + arrays + frozen_bytes(manifest) + 2 * _calibration_bytes(manifest) + METADATA_BYTES
 
 
-def _frozen_bytes(manifest: Manifest) -> int:
+def frozen_bytes(manifest: Manifest) -> int:
     matrices = 1 if manifest.tied_head else 2
     return matrices * BF16_BYTES * manifest.target_config["vocab_size"] * manifest.feature_shape.hidden
+
+
+def largest_calibration_bytes(manifest: Manifest) -> int:
+    """A learned one is largest if every direction gets a single bit."""
+    if manifest.bits is None:
+        return _calibration_bytes(manifest)
+    width = manifest.feature_shape.width
+    directions = min(GROUP * learned_code_bytes(manifest.feature_shape, manifest.bits), width)
+    return 2 * (2 * width * directions + directions**2) + FLOAT_BYTES * (width + 3 * directions)
 
 
 def _calibration_bytes(manifest: Manifest) -> int:
@@ -95,6 +105,8 @@ def too_large(plan: Plan, limit: SizeLimit, plans: dict[str, Plan], samples: np.
     if rows := _rows_within(plan, limit.size, samples):
         remedies.append(f"--limit {rows} with {plan.manifest.codec}")
     remedy = f"It would fit with {' or '.join(remedies)}." if remedies else "No codec or --limit fits in so little."
+    if remedies:
+        remedy += " With --rolling SIZE all rows are trained on, while the target runs beside the training."
     return UserError(f"The cache needs {human_size(plan.size)} as {plan.manifest.codec}, but {limit.reason}. {remedy}")
 
 

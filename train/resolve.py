@@ -1,11 +1,13 @@
 """From the settings of `train` to a run's spec: every default filled in, and every mismatch refused."""
 
 import math
+import socket
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.checksums import json_checksum
 
 from . import settings as defaults
 from .choose_drafter import choose_drafter
@@ -28,7 +30,7 @@ HELD_OUT_SEED = 0  # every run validates on the same blocks, so that runs compar
 
 
 def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
-    caches = open_caches(settings.cache, settings.follow)
+    caches = open_caches(settings.cache, settings.follow, settings.staying_only)
     init = SavedDrafter.open(settings.init) if settings.init else None
     if init:
         init.warn_if_changed()
@@ -87,10 +89,11 @@ def _training_data(settings: TrainSettings, caches: list[FeatureCache], separate
     return TrainingData(
         caches=tuple(map(str, settings.cache)),
         follow=settings.follow,
+        follower=json_checksum([socket.gethostname(), str(Path(settings.out).absolute())]),
         pack_tokens=pack_tokens,
         anchors=settings.anchors,
         batch_packs=settings.batch_packs,
-        training=Packing(caches, pack_tokens, settings.seed, left_out=left_out),
+        training=Packing(caches, pack_tokens, settings.seed, left_out=left_out, staying_only=settings.staying_only),
         held_out=Packing(caches, pack_tokens, HELD_OUT_SEED, held_out=True),
     )
 

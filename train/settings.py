@@ -38,6 +38,7 @@ class TrainSettings(Settings):
     epochs: int | None = option(f"Passes over the caches. Default: {EPOCHS}.", None, low=1, free=True)
     steps: int | None = option("Train for this many steps instead.", None, low=0, free=True)
     follow: bool = option("Start while `dflash extract` is still filling the caches.", False, free=True)
+    staying_only: bool = option("Of a rolling cache, train only on the samples that stay.", False, added=True)
     dry_run: bool = option("Time a few steps, print what the run will take, and write nothing.", False, free=True)
 
     arch: Literal["dflash", "dflash2", "dspark"] | None = option(f"The drafter's architecture. Default: {ARCH}.", None)

@@ -19,8 +19,8 @@ from .extractor import ExtractorWatch
 POLL_SECONDS = 1
 
 
-def open_caches(urls: Sequence[Location], follow: bool) -> list[FeatureCache]:
-    caches = [_open(url, follow) for url in urls]
+def open_caches(urls: Sequence[Location], follow: bool, staying_only: bool) -> list[FeatureCache]:
+    caches = [_open(url, follow, staying_only) for url in urls]
     for cache in caches[1:]:
         if difference := _difference(cache, caches[0]):
             raise UserError(
@@ -54,17 +54,31 @@ def fingerprint(cache: FeatureCache) -> str:
     return json_checksum([manifest.fingerprints, manifest.settings, manifest.codec, manifest.layers])
 
 
-def _open(url: Location, follow: bool) -> FeatureCache:
+def _open(url: Location, follow: bool, staying_only: bool) -> FeatureCache:
     cache = FeatureCache.open(url)
+    if cache.manifest.rolling:
+        _require_a_way_to_train(cache, follow, staying_only)
     if not follow and (unfinished := cache.unfinished()):
         shards_left = len(set(unfinished) - set(COMMON_FILES))
         raise UserError(
-            f"The cache {url} is unfinished: {shards_left:,} of its {len(cache.shards):,} shards are not filled. Run "
-            "its `dflash extract` again, or add --follow to train while that runs."
+            f"The cache {url} is unfinished: {shards_left:,} of its {len(cache.staying_shards):,} shards are not "
+            "filled. Run its `dflash extract` again, or add --follow to train while that runs."
         )
     if faults := plan_faults(cache, deep=False) | filled_faults(cache, deep=False):
         raise damage_error(cache.url, faults)
     return cache
+
+
+def _require_a_way_to_train(cache: FeatureCache, follow: bool, staying_only: bool) -> None:
+    staying = len(cache.staying_training_samples)
+    if staying_only and not staying:
+        raise UserError(f"No training sample stays in the rolling cache {cache.url}. Leave --staying-only out.")
+    if not follow and not staying_only:
+        raise UserError(
+            f"The cache {cache.url} rolls: only {staying:,} of its {len(cache.training_samples):,} training samples "
+            "stay, and the others are evicted in turn. Add --follow and run its `dflash extract` meanwhile, or add "
+            "--staying-only."
+        )
 
 
 def _is_calibrated(url: Location) -> bool:

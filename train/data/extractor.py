@@ -31,6 +31,8 @@ class ExtractorWatch:
         status = cache_status(self.store)
         has_begun = status.total is not None or status.error is not None
         state = status.state if has_begun else "running"
+        if state == "done" and status.shards_evicted:
+            state = "stopped"
         # Shards that keep coming count too, since a cache that is being copied here has no lock.
         if state != "stopped" or self._state != "stopped" or status.done != self._done:
             self._last_sign_of_life = now
@@ -51,5 +53,7 @@ class ExtractorWatch:
 
 
 def _has_died(status: Status) -> str:
+    if status.state == "done":
+        return f"The cache {status.path} rolls, and no extractor is running to supply its evicted shards."
     cause = f" Its last error: {status.error}" if status.error else ""
     return f"The extraction of {status.path} has died: the cache is unfinished, and no extractor is running.{cause}"

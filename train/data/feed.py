@@ -6,23 +6,26 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Self
 
 import torch
 
+from dflash_pipeline.common.cache.rolling import Evicted
 from dflash_pipeline.common.console import say
 from dflash_pipeline.common.errors import Interrupted
 from dflash_pipeline.common.workers.heartbeats import Watchdog
 from dflash_pipeline.common.workers.signals import StopRequest
 
 from .extractor import ExtractorWatch
+from .following import Following
 from .order import PackPlan
 from .pack import Pack, PackReader
 
 READERS = 3
 READ_AHEAD = 4
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.2
 NOTICE_SECONDS = 300
 
 
@@ -36,30 +39,48 @@ class PackFeed:
     """An iterator, to be used as a context. It gives a blank pack for a plan of None."""
 
     def __init__(
-        self, reader: PackReader, plans: Iterable[PackPlan | None], follow: bool, watchdog: Watchdog, stop: StopRequest
+        self,
+        reader: PackReader,
+        plans: Iterable[PackPlan | None],
+        follow: bool,
+        watchdog: Watchdog,
+        stop: StopRequest,
+        following: Following | None = None,
     ) -> None:
         self.reader = reader
         self.plans = iter(plans)
         self.follow = follow
         self.watchdog = watchdog
         self.stop = stop
+        self.following = following
+        self._finished = False
         self._requests: deque[_Request] = deque()
         self._threads = ThreadPoolExecutor(READERS, initializer=self._adopt_device)
         self._closed = threading.Event()
         self._last_notice = -math.inf
 
     def __enter__(self) -> Self:
+        if self.following:
+            self.following.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
+        if self.following:
+            self.following.stop(self._finished)
+
+    def finish(self) -> None:
+        """The run has saved its last step, so no extraction need wait for it to come back."""
+        self._finished = True
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Pack:
         for plan in islice(self.plans, READ_AHEAD + 1 - len(self._requests)):
+            if plan and self.following:
+                self.following.note_request(plan.position)
             starved = threading.Event()
             self._requests.append(_Request(plan, self._threads.submit(self._fetch, plan, starved), starved))
         if not self._requests:
@@ -76,16 +97,27 @@ class PackFeed:
     def _fetch(self, plan: PackPlan | None, starved: threading.Event) -> Pack:
         if plan is None:
             return self.reader.blank()
-        while self.follow and not self.reader.is_filled(plan):
+        while (pack := self._read_if_filled(plan, starved)) is None:
             starved.set()
             if self._closed.wait(POLL_SECONDS):
                 raise Interrupted("The pack is no longer wanted.")
+        if self.following:
+            self.following.note_read(plan.position)
+        return pack
+
+    def _read_if_filled(self, plan: PackPlan, starved: threading.Event) -> Pack | None:
+        if self.follow and not self.reader.is_filled(plan):
+            return None
         starved.clear()
-        return self.reader.read(plan)
+        with suppress(Evicted):  # since it was last seen, as in the epoch before
+            return self.reader.read(plan)
+        return None
 
     def _bear_with_extraction(self) -> None:
         """This wait is no stall, however long it takes, but a signal ends it."""
         self.stop.raise_if_requested()
+        if self.following:
+            self.following.require_heard()
         self.watchdog.doing("waiting for extraction")
         if time.monotonic() - self._last_notice > NOTICE_SECONDS:
             say("Waiting for `dflash extract` to fill more shards.")

@@ -1,16 +1,19 @@
 """Which samples share a pack, and the order of the packs. Both depend only on the caches, the seed and the epoch."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.rolling import Rolling
 
 POOL_SAMPLES = 4096  # are packed together: enough for about 1% padding, and few enough for --follow to start early
-PACK_FIELDS = np.dtype([("cache", "i8"), ("pool", "i8"), ("size", "i8")])  # a pool is known by its first sample
+# A pool is known by its first sample.
+PACK_FIELDS = np.dtype([("cache", "i8"), ("pool", "i8"), ("window", "i8"), ("size", "i8")])
+STAYS = -1  # in place of a window of a rolling cache
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class PackPlan:
     cache: int  # a pack comes from one cache, so that one codec decodes it
     samples: np.ndarray
     seed: tuple[int, ...]  # for its anchors
+    position: int = 0  # in the endless series of epochs
 
 
 class _OpenPack(NamedTuple):
@@ -48,19 +52,24 @@ class Packing:
         seed: int,
         held_out: bool = False,
         left_out: Sequence[np.ndarray] | None = None,  # for each cache: bool [samples]
+        staying_only: bool = False,
     ) -> None:
         self.seed = seed
+        self.rolling: dict[int, Rolling] = {}  # by the number of each cache whose windows it takes
         members = []
         packs = []
         for number, cache in enumerate(caches):
-            samples = cache.held_out_samples if held_out else cache.training_samples
-            for first in range(samples.start, samples.stop, POOL_SAMPLES):
-                pool = np.arange(first, min(first + POOL_SAMPLES, samples.stop))
+            parts = {STAYS: cache.held_out_samples if held_out else cache.staying_training_samples}
+            if cache.manifest.rolling and not held_out and not staying_only:
+                self.rolling[number] = cache.manifest.rolling
+                parts |= _samples_by_window(cache, cache.manifest.rolling)
+            for window, pool in _pools(parts):
+                first = pool[0]
                 if left_out is not None:
                     pool = pool[~left_out[number][pool]]
                 pack_of_sample = best_fit(cache.index.lengths[pool], capacity)
                 members += pool[np.argsort(pack_of_sample, kind="stable")].tolist()
-                packs += [(number, first, size) for size in np.bincount(pack_of_sample).tolist()]
+                packs += [(number, first, window, size) for size in np.bincount(pack_of_sample).tolist()]
         self.packs = np.array(packs, PACK_FIELDS)
         self.members = np.array(members, np.int64)  # the samples of all packs, end to end
         self.ends = np.cumsum(self.packs["size"])
@@ -77,7 +86,7 @@ class Packing:
         number = int(self._latest_order[epoch][place])
         pack = self.packs[number]
         samples = self.members[self.ends[number] - pack["size"] : self.ends[number]]
-        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number))
+        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number), position)
 
     def share(self, positions: range, rank: int, world: int) -> list[PackPlan | None]:
         """One rank's part of these packs. None makes all parts equally long, so all ranks make the same collectives."""
@@ -85,13 +94,52 @@ class Packing:
         longest = len(positions[::world])
         return plans + [None] * (longest - len(plans))
 
+    def turns_ahead(self, cache: int, epoch: int) -> np.ndarray:
+        """For each place in the epoch, the first turn of a rolling cache that a pack from there on is in."""
+        rolling = self.rolling[cache]
+        packs = self.packs[self._shuffle(epoch)]
+        rolls = (packs["cache"] == cache) & (packs["window"] != STAYS)
+        turns = np.full(len(packs), rolling.windows)
+        turns[rolls] = np.argsort(rolling.order(epoch))[packs["window"][rolls]]
+        return epoch * rolling.windows + np.minimum.accumulate(turns[::-1])[::-1]
+
     def _shuffle(self, epoch: int) -> np.ndarray:
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
         if epoch > 0:
-            return order
+            return self._window_by_window(order, epoch) if self.rolling else order
         # The first epoch takes each cache's pools in the order of their filling, and interleaves the caches evenly.
         shuffled = self.packs[order]
         by_cache_and_pool = order[np.lexsort((shuffled["pool"], shuffled["cache"]))]
         packs_of_cache = np.bincount(self.packs["cache"])
-        progress = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in packs_of_cache])
-        return by_cache_and_pool[np.argsort(progress, kind="stable")]
+        return _interleaved(np.split(by_cache_and_pool, np.cumsum(packs_of_cache)[:-1]))
+
+    def _window_by_window(self, order: np.ndarray, epoch: int) -> np.ndarray:
+        """The packs that stay are spread among the others, so that extraction is needed at an even pace."""
+        shuffled = self.packs[order]
+        series = [order[shuffled["window"] == STAYS]]
+        for cache, rolling in self.rolling.items():
+            rolls = (shuffled["cache"] == cache) & (shuffled["window"] != STAYS)
+            turns = np.argsort(rolling.order(epoch))[shuffled["window"][rolls]]
+            series.append(order[rolls][np.argsort(turns, kind="stable")])
+        return _interleaved(series)
+
+
+def _samples_by_window(cache: FeatureCache, rolling: Rolling) -> dict[int, range]:
+    samples = {}
+    for window in range(rolling.windows):
+        places = rolling.places(window)
+        samples[window] = range(cache.shards[places[0]].samples.start, cache.shards[places[-1]].samples.stop)
+    return samples
+
+
+def _pools(samples_by_window: dict[int, range]) -> Iterator[tuple[int, np.ndarray]]:
+    """Each with its window. No pool reaches into a second one."""
+    for window, samples in samples_by_window.items():
+        for first in range(samples.start, samples.stop, POOL_SAMPLES):
+            yield window, np.arange(first, min(first + POOL_SAMPLES, samples.stop))
+
+
+def _interleaved(series: list[np.ndarray]) -> np.ndarray:
+    """Each keeps its own order, and is spread evenly over the whole."""
+    progress = np.concatenate([(np.arange(len(one)) + 0.5) / max(len(one), 1) for one in series])
+    return np.concatenate(series)[np.argsort(progress, kind="stable")]

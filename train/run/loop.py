@@ -61,6 +61,7 @@ class Loop:
                 if self.spec.saves_at(self.state.step):
                     self._save()
                 progress.update(self.state.step, metrics.summary())
+            packs.finish()
 
     def _before_the_first_step(self) -> None:
         is_new = self.saved_step is None

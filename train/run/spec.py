@@ -19,6 +19,7 @@ from .state import Inputs
 class TrainingData:
     caches: tuple[str, ...]
     follow: bool
+    follower: str  # this run's name among those that follow a rolling cache
     pack_tokens: int
     anchors: int  # in a pack
     batch_packs: int  # in a step

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.followers import Follower
 from dflash_pipeline.common.cache.keys import VALIDATION
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
@@ -24,6 +25,7 @@ from dflash_pipeline.train.compute.loss import Loss
 from dflash_pipeline.train.compute.optimizer import Optimizer
 from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.data.feed import PackFeed
+from dflash_pipeline.train.data.following import Following
 from dflash_pipeline.train.data.order import PackPlan
 from dflash_pipeline.train.data.pack import Pack, PackReader, PackShape
 from dflash_pipeline.train.distributed.parallel import Replicated, Sharded
@@ -113,7 +115,13 @@ class Trainer:
         data = self.spec.data
         worker = self.team.worker
         shares = (data.training.share(data.positions(step), worker.rank, worker.world) for step in steps)
-        return self._feed(chain.from_iterable(shares))
+        ranks_with_packs = min(worker.world, data.batch_packs)
+        following = None
+        if data.training.rolling and worker.rank < ranks_with_packs:
+            positions = range(steps.start * data.batch_packs, steps.stop * data.batch_packs)
+            follower = Follower(data.follower, worker.rank)
+            following = Following(self.reader.caches, data.training, positions, follower, ranks_with_packs)
+        return self._feed(chain.from_iterable(shares), following)
 
     def step(self, packs: Iterator[Pack], lr: float) -> StepResult:
         began = time.perf_counter()
@@ -205,5 +213,5 @@ class Trainer:
                 tensor.copy_(stored.tensor(key))
         self.parallel.publish(self.optimizer.masters)
 
-    def _feed(self, plans: Iterable[PackPlan | None]) -> PackFeed:
-        return PackFeed(self.reader, plans, self.spec.data.follow, self.team.watchdog, self.team.stop)
+    def _feed(self, plans: Iterable[PackPlan | None], following: Following | None = None) -> PackFeed:
+        return PackFeed(self.reader, plans, self.spec.data.follow, self.team.watchdog, self.team.stop, following)

@@ -20,7 +20,9 @@ LENGTHS = st.lists(st.integers(1, CAPACITY), min_size=1, max_size=40).map(np.arr
 def cache_of(lengths):
     """All that packing asks of a cache."""
     zeros = np.zeros_like(lengths)
-    return SimpleNamespace(index=SampleIndex(lengths, zeros, zeros, zeros, zeros), training_samples=range(len(lengths)))
+    index = SampleIndex(lengths, zeros, zeros, zeros, zeros)
+    manifest = SimpleNamespace(rolling=None)
+    return SimpleNamespace(index=index, manifest=manifest, staying_training_samples=range(len(lengths)))
 
 
 def epoch_of(packing, epoch):

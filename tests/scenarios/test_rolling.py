@@ -1,0 +1,160 @@
+"""A rolling cache gives one result, whatever the timing, and never passes its cap."""
+
+import os
+import random
+import shutil
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from dflash_pipeline.api import FeatureCache, UserError, inspect, status
+from dflash_pipeline.train.data import extractor
+from dflash_pipeline.train.data.pack import PackReader
+from support.buckets import s3_folder
+from support.commands import dflash, extract_command, extract_to, train_command, train_to
+from support.processes import finish, start, wait_until
+from support.results import assert_same_weights, flip_bit, steps_logged
+from support.rolling import CAP, sizes_watched
+
+RUN = {"epochs": 3, "draft_layers": 1, "pack_tokens": 256, "batch_packs": 2, "save_every": 4, "follow": True}
+KILLS = int(os.environ.get("DFLASH_TEST_KILLS", 2))
+
+
+@contextmanager
+def extracting(cache, target, data, **options):
+    """On a thread. It must end by itself, once the runs have."""
+    with ThreadPoolExecutor(1) as pool:
+        extraction = pool.submit(extract_to, cache, target, data, rolling=str(CAP), stall_timeout=30, **options)
+        yield
+        assert not extraction.result(timeout=20).damaged
+
+
+@pytest.fixture(scope="module")
+def rolled(tmp_path_factory, target, data):
+    folder = tmp_path_factory.mktemp("rolled")
+    rolled = SimpleNamespace(cache=folder / "cache", run=folder / "run", plans=[])
+    read = PackReader.read
+
+    def noting_read(reader, plan):
+        pack = read(reader, plan)
+        if pack.array == "features":
+            rolled.plans.append(plan)
+        return pack
+
+    with pytest.MonkeyPatch.context() as patch, sizes_watched(rolled.cache) as rolled.sizes:
+        patch.setattr(PackReader, "read", noting_read)
+        with extracting(rolled.cache, target, data):
+            rolled.steps = train_to(rolled.run, rolled.cache, **RUN).steps
+    assert FeatureCache.open(rolled.cache).manifest.rolling.windows >= 6
+    return rolled
+
+
+def test_every_sample_is_seen_once_in_each_epoch_under_the_cap(rolled):
+    samples = FeatureCache.open(rolled.cache).training_samples
+    for epoch in range(3):
+        seen = Counter(sample for plan in rolled.plans if plan.seed[1] == epoch for sample in plan.samples)
+        assert seen == Counter(samples)
+    assert 0.95 * CAP < max(rolled.sizes) <= CAP
+
+
+def test_an_evicted_shard_is_called_so_and_is_no_damage(rolled, cache):
+    summary = inspect(rolled.cache, verify=True)
+    assert not summary.damaged and not summary.complete
+    assert 0 < summary.shards_evicted == summary.shards - summary.shards_done
+    (found,) = status(rolled.cache).statuses
+    assert (found.state, found.shards_evicted) == ("done", summary.shards_evicted)
+    for command in ("inspect", "status"):
+        result = dflash(command, rolled.cache)
+        assert result.exit_code == 0 and "Evicted" in result.stdout
+
+    opened = FeatureCache.open(rolled.cache)
+    evicted = opened.evicted()
+    for sample, expected in enumerate(FeatureCache.open(cache)):
+        if opened.shard_of(sample).key in evicted:
+            with pytest.raises(UserError, match="is evicted"):
+                opened[sample]
+        else:
+            assert opened[sample].features.equal(expected.features)
+
+
+def test_without_extraction_only_what_stays_is_trained_on_and_only_if_asked(tmp_path, rolled, monkeypatch):
+    cache = shutil.copytree(rolled.cache, tmp_path / "cache")
+    with pytest.raises(UserError, match=r"rolls: only \d+ of its"):
+        train_to(tmp_path / "refused", cache)
+    assert 0 < train_to(tmp_path / "staying", cache, **RUN | {"follow": False}, staying_only=True).steps < rolled.steps
+    monkeypatch.setattr(extractor, "LOOK_SECONDS", 0.1)
+    with pytest.raises(UserError, match=r"(?s)no extractor is running.*saved at step"):
+        train_to(tmp_path / "alone", cache, **RUN, stall_timeout=3)
+
+
+def test_a_damaged_cache_is_mended_within_the_cap(tmp_path, rolled, target, data):
+    cache = shutil.copytree(rolled.cache, tmp_path / "cache")
+    opened = FeatureCache.open(cache)
+    present = [shard.key for shard in opened.rolling_shards if shard.key not in opened.evicted()]
+    damaged = ["meta/frozen.safetensors", "features/c/0/0", present[0]]
+    for key in damaged:
+        flip_bit(cache / key)
+    opened.ledger.withdraw(present[1])  # as a kill in the midst of an eviction leaves it
+    assert sorted(inspect(cache, verify=True).damaged) == sorted(damaged)
+    with sizes_watched(cache) as sizes, extracting(cache, target, data, verify=True):
+        wait_until(lambda: (cache / "meta/status.json").exists())
+        train_to(tmp_path / "run", cache, **RUN)
+    assert max(sizes) <= CAP
+    assert_same_weights(tmp_path / "run", rolled.run)
+
+
+def test_it_rolls_in_a_bucket(tmp_path, target, data):
+    with s3_folder("rolling") as url:
+        with extracting(url, target, data):
+            assert train_to(tmp_path, url, **RUN | {"epochs": 1}).exported
+        summary = inspect(url, verify=True)
+        assert summary.bytes <= CAP and summary.shards_evicted and not summary.damaged
+        assert "features/c/0/0" not in FeatureCache.open(url).evicted()
+
+
+def test_two_runs_train_from_one_pass_of_several_workers(tmp_path, rolled, target, data):
+    cache = tmp_path / "cache"
+    extraction = start(*extract_command(cache, target, data), "--rolling", CAP, "--devices", "cpu,cpu")
+    other = start(*train_command(tmp_path / "two", cache, **RUN, devices="cpu,cpu"))
+    try:
+        with sizes_watched(cache) as sizes:
+            wait_until(lambda: steps_logged(tmp_path / "two") > 0, other)
+            train_to(tmp_path / "one", cache, **RUN)
+            finish(other)
+            finish(extraction, timeout=60)
+    finally:
+        extraction.kill()
+        other.kill()
+    assert max(sizes) <= CAP
+    assert_same_weights(tmp_path / "one", rolled.run)
+    assert_same_weights(tmp_path / "two", rolled.run, 1e-3)
+
+
+def test_kills_of_either_side_at_random_points_change_nothing(tmp_path, rolled, target, data):
+    cache = tmp_path / "cache"
+    run = tmp_path / "run"
+    commands = [
+        [*extract_command(cache, target, data), "--rolling", CAP, "--devices", "cpu"],
+        train_command(run, cache, **RUN),
+    ]
+    rng = random.Random(KILLS)
+    processes = [start(*command) for command in commands]
+    try:
+        with sizes_watched(cache) as sizes:
+            for kill, step in enumerate(sorted(rng.sample(range(1, rolled.steps - 8), KILLS))):
+                side = (kill + 1) % 2
+                wait_until(lambda step=step: steps_logged(run) >= step)
+                time.sleep(rng.random() * 0.3)
+                processes[side].kill()
+                processes[side].communicate()
+                processes[side] = start(*commands[side])
+            finish(processes[1])
+    finally:
+        for process in processes:
+            process.kill()
+    assert max(sizes) <= CAP
+    assert_same_weights(run, rolled.run)

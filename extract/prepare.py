@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash_pipeline.common.cache import FeatureCache, keys
 from dflash_pipeline.common.cache.codecs import LEARNED
 from dflash_pipeline.common.cache.shard import Shard
-from dflash_pipeline.common.console import human_size
+from dflash_pipeline.common.console import human_size, say
 from dflash_pipeline.common.errors import UserError, refuse_changes
 from dflash_pipeline.common.storage.files import PARTIAL
 from dflash_pipeline.common.storage.store import Store
@@ -64,8 +64,10 @@ def basis_to_calibrate_with(cache: FeatureCache, basis: Basis | None) -> Tensor 
         return None
     if basis is None:
         raise UserError(
-            f"{cache.url} has no calibration yet, so it needs the --basis or the --like that it was begun with."
+            f"{cache.url} has no calibration, so it needs the --basis or the --like that it was begun with."
         )
+    if basis.target_fingerprint not in (None, cache.manifest.fingerprints["target"]):
+        say(f"--basis {basis.name} was trained for other weights than this target's, and may suit these less well.")
     return basis.fc
 
 
@@ -78,7 +80,7 @@ def delete_partial_files(store: Store) -> None:
 
 def _refuse_changes(cache: FeatureCache, request: Request) -> None:
     manifest = cache.manifest
-    codec = manifest.codec_of()  # if --max-size chose it, which is among the settings
+    codec = request.codecs[manifest.codec]  # if --max-size chose it, which is among the settings
     if isinstance(request.codec, str):
         codec = request.codecs[request.codec]
 

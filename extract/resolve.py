@@ -1,6 +1,7 @@
 """From the settings of `extract` to a request: every default filled in, and every choice checked against the target."""
 
 from dataclasses import replace
+from typing import Any
 
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.codecs import CODECS, LEARNED, LEARNED_BITS, Codec, learned_codec
@@ -12,7 +13,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.config import load_config
 from dflash_pipeline.common.target.hub import pinned
 
-from .plan.basis import Basis, layers_read_by
+from .plan.basis import Basis, MissingDrafter, layers_read_by
 from .plan.choices import choose_layers
 from .plan.placement import PlacementRules
 from .plan.request import Request, SizeLimit
@@ -26,7 +27,7 @@ def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Requ
     target = pinned(str(settings.target), settings.revision)
     config = load_config(target)
     like = FeatureCache.open(settings.like) if settings.like else None
-    basis = _basis(settings, config.hidden_size, existing)
+    basis = _basis(settings, config, existing)
     layers = choose_layers(_asked_layers(settings, like, basis, existing), config.num_hidden_layers)
     top_k = settings.top_k or (existing.top_k if existing else DEFAULT_TOP_K)
     if top_k > config.vocab_size:
@@ -56,15 +57,15 @@ def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Requ
     )
 
 
-def _basis(settings: ExtractSettings, hidden: int, existing: Manifest | None) -> Basis | None:
+def _basis(settings: ExtractSettings, target_config: Any, existing: Manifest | None) -> Basis | None:
     if not settings.basis:
         return None
     try:
-        return Basis.open(str(settings.basis), hidden)
-    except UserError as error:
+        return Basis.open(str(settings.basis), target_config)
+    except MissingDrafter as error:
         if existing is None:
             raise
-        say(f"Going on without --basis, which a calibrated cache does not need. {error}")
+        say(f"Going on without --basis, since a cache needs it only until it is calibrated. {error}")
         return None
 
 

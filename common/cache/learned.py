@@ -12,9 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_pipeline.common.storage.checksums import checksum
+
 from .codecs import BF16_BYTES, MOST_LEARNED_BITS
 from .entries import as_bytes, from_bytes
 from .quantising import codes_to_planes, planes_to_codes, product_dtype, quantise, token_sizes
+
+
+def basis_fingerprint(fc: Tensor) -> str:
+    """How a manifest names the drafter that its codec was learned from."""
+    return checksum([as_bytes(fc).numpy()])
 
 
 class LearnedBand(NamedTuple):

@@ -15,6 +15,7 @@ from .compute.optimizer import OptimizerRecipe
 from .compute.recipe import LossRecipe, paper_gamma
 from .compute.schedule import Schedule
 from .data.caches import fingerprint, open_caches
+from .data.directions import say_what_is_lacking
 from .data.leaks import leaking_samples
 from .data.order import Packing
 from .model.config import DrafterConfig
@@ -22,6 +23,7 @@ from .model.provenance import TargetId
 from .model.saved import SavedDrafter
 from .run.spec import Arithmetic, Description, RunSpec, TrainingData
 from .run.state import CacheId, Inputs
+from .run.tensor_files import FC
 from .settings import TrainSettings
 
 WARMUP_DIVISOR = 20
@@ -35,6 +37,7 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
     if init:
         init.warn_if_changed()
     drafter = choose_drafter(settings, init, caches[0].manifest)
+    say_what_is_lacking(caches, init.tensor(FC) if init else None)
     data = _training_data(settings, caches, separates_prompts)
     schedule = _schedule(settings, drafter, len(data.training))
     if init and schedule.steps and not data.held_out and settings.pick == "best":

@@ -1,7 +1,7 @@
 """From the caches' entries to what `fc` reads in training, and from that `fc` to the one that is served.
 
-All caches feed one `fc`, so the first of them decides what it reads: its view. A served `fc` gets the target's exact
-features. Whatever it reads of them must be something that it was trained on, and validation must see just what it will.
+All caches feed one `fc`, so one of them leads, and decides what it reads: its view. A served `fc` gets the target's
+exact features. It must read only what it was trained on, and validation must see just what it will.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,19 +15,21 @@ from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.encoding import Encoding, ExactEncoding
 from dflash_pipeline.common.cache.entries import EntryFormat
 from dflash_pipeline.common.cache.learned import LearnedEncoding
+from dflash_pipeline.train.data.directions import leading_cache
 
 
 @dataclass(frozen=True)
 class View:
-    """Every feature. It serves a first cache that drops no direction."""
+    """Every feature. It serves a leading cache that drops no direction."""
 
     scale: Tensor  # each input of fc is divided by its own
 
     def of_features(self, features: Tensor) -> Tensor:
         return features / self.scale
 
-    def of_encoded(self, encoding: Encoding, encoded: Tensor) -> Tensor:
-        return self.of_features(encoding.decode(encoded))
+    def of_leading(self, encoding: Encoding, encoded: Tensor) -> Tensor:
+        """`of_features` of what the leading cache's encoding decodes, by the shortest way."""
+        return encoding.decode(encoded) / self.scale
 
     def served(self, fc: Tensor) -> Tensor:
         """The weight that gives on the target's raw features what `fc` gives on this view of them."""
@@ -48,11 +50,6 @@ class BlindView(View):
     def of_features(self, features: Tensor) -> Tensor:
         return self.encoding.visible(features) / self.scale
 
-    def of_encoded(self, encoding: Encoding, encoded: Tensor) -> Tensor:
-        if encoding is self.encoding:
-            return encoding.decode(encoded) / self.scale
-        return self.of_features(encoding.decode(encoded))
-
     def served(self, fc: Tensor) -> Tensor:
         return self.encoding.blind(fc / self.scale)
 
@@ -66,10 +63,8 @@ class NarrowView(View):
     def of_features(self, features: Tensor) -> Tensor:
         return self.encoding.coefficients(features) / self.scale
 
-    def of_encoded(self, encoding: Encoding, encoded: Tensor) -> Tensor:
-        if encoding is self.encoding:
-            return self.encoding.decode_coefficients(encoded) / self.scale
-        return self.of_features(encoding.decode(encoded))
+    def of_leading(self, encoding: Encoding, encoded: Tensor) -> Tensor:
+        return self.encoding.decode_coefficients(encoded) / self.scale
 
     def served(self, fc: Tensor) -> Tensor:
         return self.encoding.on_features(fc / self.scale)
@@ -99,9 +94,13 @@ class FeatureMap:
     entry_format: EntryFormat
     encoding: Encoding
     view: View
+    leads: bool = True  # whether it has the leading cache's calibration
 
     def from_training(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.view.of_encoded(self.encoding, self.entry_format.encoded(entries)).to(dtype)
+        encoded = self.entry_format.encoded(entries)
+        if self.leads:
+            return self.view.of_leading(self.encoding, encoded).to(dtype)
+        return self.view.of_features(self.encoding.decode(encoded)).to(dtype)
 
     def from_held_out(self, entries: Tensor, dtype: torch.dtype) -> Tensor:
         return self.view.of_features(ExactEncoding().decode(self.entry_format.encoded(entries))).to(dtype)
@@ -115,13 +114,20 @@ def feature_maps(
     for cache in caches:
         if cache.calibration_checksum() not in encodings:
             encodings[cache.calibration_checksum()] = cache.encoding(device)
-    view = _view(caches[0], encodings[caches[0].calibration_checksum()], scaling, fine_tunes, device)
-    return [FeatureMap(cache.manifest.entry_format, encodings[cache.calibration_checksum()], view) for cache in caches]
+    leader = leading_cache(caches)
+    leading_encoding = encodings[leader.calibration_checksum()]
+    view = _view(leader, leading_encoding, scaling, fine_tunes, device)
+    maps = []
+    for cache in caches:
+        encoding = encodings[cache.calibration_checksum()]
+        maps.append(FeatureMap(cache.manifest.entry_format, encoding, view, leads=encoding is leading_encoding))
+    return maps
 
 
 def _view(cache: FeatureCache, encoding: Encoding, scaling: bool, fine_tunes: bool, device: torch.device) -> View:
     if isinstance(encoding, LearnedEncoding) and not fine_tunes:
-        return NarrowView(1 / encoding.strength, encoding)
+        scale = 1 / encoding.strength.cpu()  # resuming compares it exactly, on whatever device
+        return NarrowView(scale.to(device), encoding)
     rms = cache.calibration().rms.to(device)
     scale = rms.log2().round().exp2() if scaling else torch.ones_like(rms)  # powers of two fold into fc exactly
     if not cache.manifest.codec_of().drops_directions:

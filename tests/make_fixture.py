@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from dflash_pipeline.api import FeatureCache, export
-from dflash_pipeline.common.cache.codecs import CODECS
+from dflash_pipeline.common.cache.codecs import CODECS, LEARNED
 from dflash_pipeline.common.cache.manifest import FORMAT_VERSION
 from dflash_pipeline.train.run.checkpoints import list_checkpoints
 from support import ROOT
@@ -23,16 +23,20 @@ OPTIONS = TINY_RUN | {"draft_layers": 1, "steps": 4, "save_every": 2, "keep": 4}
 CACHE_OPTIONS = {"layers": "1,3", "top_k": 4, "max_length": 96, "shard_tokens": 96}
 
 
+def write_cache(codec, target, data, **options):
+    extract_to(codec, target, data, codec=codec, **CACHE_OPTIONS | options)
+    samples = list(FeatureCache.open(codec))
+    whole = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in vars(samples[0])}
+    safetensors.torch.save_file(whole, f"{codec}.safetensors")
+
+
 def write_files():
     """The target and the data go along, so that a later release can be tested at mending and resuming the caches."""
     shape = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     target = make_target(Path("target"), text_tokens=400, **shape)
     data = write_rows(Path("chats.jsonl"), chats(6, longest=10))
     for codec in CODECS:
-        extract_to(codec, target, data, codec=codec, **CACHE_OPTIONS)
-        samples = list(FeatureCache.open(codec))
-        whole = {name: torch.cat([getattr(sample, name) for sample in samples]) for name in vars(samples[0])}
-        safetensors.torch.save_file(whole, f"{codec}.safetensors")
+        write_cache(codec, target, data)
     train_to("run", "q8", **OPTIONS)
     Path("options.json").write_text(json.dumps(OPTIONS))
     Path("losses.json").write_text(json.dumps([row["loss"] for row in read_rows("run/metrics.jsonl")]))
@@ -41,6 +45,7 @@ def write_files():
         shutil.rmtree(folder)
     Path("run/report.html").unlink()
     export("run", "drafter")
+    write_cache(LEARNED, target, data, basis="drafter", bits=1.5)
 
 
 if __name__ == "__main__":

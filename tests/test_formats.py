@@ -13,10 +13,11 @@ import torch
 import zarr
 
 from dflash_pipeline.api import FeatureCache, TrainSettings, UserError, export, inspect, train
-from dflash_pipeline.common.cache.codecs import CODECS
+from dflash_pipeline.common.cache.codecs import CODECS, LEARNED
 from dflash_pipeline.train.model.saved import SavedDrafter
 from support import ROOT
 from support.chats import read_rows
+from support.commands import extract_to
 from support.results import relative_error
 from support.runs import reseal
 
@@ -41,13 +42,37 @@ def read_as_the_docs_say(folder, sample):
     first_entry = shard * manifest["shard_tokens"][array] + offset
     entries = group[array][first_entry : first_entry + length]
 
+    calibration = safetensors.numpy.load_file(folder / "meta/calibration.safetensors")
     words = entries[:, :4].copy().view("<u4")[:, 0]
     encoded = entries[:, 4 + 6 * manifest["top_k"] :]
     if array == "validation" or manifest["codec"] == "bf16":
-        features = (encoded.copy().view("<u2").astype("<u4") << 16).view("<f4")
+        features = from_bfloat16(encoded)
+    elif manifest["codec"] == "learned":
+        features = decode_learned(encoded, calibration)
     else:
-        features = decode_bands(encoded, manifest, safetensors.numpy.load_file(folder / "meta/calibration.safetensors"))
+        features = decode_bands(encoded, manifest, calibration)
     return {"input_ids": words & 0x7FFFFFFF, "loss_mask": words >> 31, "features": features}
+
+
+def from_bfloat16(data):
+    return (data.copy().view("<u2").astype("<u4") << 16).view("<f4")
+
+
+def decode_learned(encoded, calibration):
+    scales = from_bfloat16(encoded[:, :12])
+    unread = encoded[:, 12:]
+    parts = []
+    for band in range(sum(name.startswith("rotation.") for name in calibration)):
+        rotation = calibration[f"rotation.{band}"].astype("f4")
+        levels = calibration[f"levels.{band}"]
+        directions = len(rotation)
+        bits = len(levels).bit_length() - 1
+        code_bytes, unread = np.hsplit(unread, [directions * bits // 8])
+        planes = np.unpackbits(code_bytes, axis=1, bitorder="little").reshape(-1, bits, directions)
+        codes = (1 << np.arange(bits)) @ planes
+        parts.append(scales[:, [band]] * (levels[codes] @ rotation.T))
+    coefficients = np.hstack(parts) * calibration["deviation"] + calibration["mean"]
+    return (coefficients @ calibration["synthesis"].astype("f4").T) * calibration["rms"]
 
 
 def decode_bands(encoded, manifest, calibration):
@@ -72,7 +97,7 @@ def decode_bands(encoded, manifest, calibration):
     return standardised * calibration["divisor"]
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", [*CODECS, LEARNED])
 def test_caches(old, codec):
     if codec not in FIRST_CODECS and not (old / codec).exists():
         pytest.skip("the codec is newer than this format")
@@ -85,6 +110,16 @@ def test_caches(old, codec):
         assert relative_error(ours, expected[name]) < 1e-5
         documented = torch.tensor(np.concatenate([sample[name] for sample in by_the_docs]))
         assert relative_error(documented, expected[name]) < 1e-5
+
+
+def test_the_docs_suffice_to_read_a_new_learned_cache(tmp_path, target, data, run):
+    extract_to(tmp_path, target, data, basis=run, bits=1.5, limit=20)
+    cache = FeatureCache.open(tmp_path)
+    assert {3, 5} & {band.bits for band in cache.calibration().bands}  # which only bit planes can pack
+    for sample in (0, len(cache) - 1):
+        documented = read_as_the_docs_say(tmp_path, sample)
+        for name, ours in vars(cache[sample]).items():
+            assert relative_error(torch.tensor(documented[name]), ours) < 1e-5
 
 
 def test_a_checkpoint_exports(old, tmp_path):

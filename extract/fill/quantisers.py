@@ -1,5 +1,7 @@
 """What a band needs whatever its directions: a rotation that makes its coordinates normal, and levels for those."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,11 @@ LLOYD_ROUNDS = 500
 
 def lloyd_max(bits: int) -> Tensor:
     """The levels that quantise a standard normal value with the least squared error."""
+    return _lloyd_max(bits).clone()  # a file cannot hold one tensor under two names
+
+
+@cache
+def _lloyd_max(bits: int) -> Tensor:
     normal = torch.distributions.Normal(0.0, 1.0)
     count = 2**bits
     quantiles = (torch.arange(count, dtype=torch.float64) + 0.5) / count

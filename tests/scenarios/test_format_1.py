@@ -60,6 +60,15 @@ def test_an_unfinished_one_resumes(copy, released, extract):
     assert_as_released(copy, released)
 
 
+def test_one_keeps_its_top_k_when_the_command_gives_none(copy, released, extract):
+    """The default was 32 when these were written."""
+    (copy / keys.record_key(SHARD)).unlink()
+    extract(copy, top_k=None)
+    assert_as_released(copy, released)
+    with pytest.raises(UserError, match="top-k: was 4, now 8"):
+        extract(copy, top_k=8)
+
+
 def test_a_damaged_one_mends(copy, released, extract):
     for key in (SHARD, keys.ROOT, keys.CALIBRATION, "index/c/0/0"):
         flip_bit(copy / key)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape
+from dflash_pipeline.common.cache.codecs import CODECS, FeatureShape, learned_codec
 from support.properties import quick
 
 # Every real target's hidden size is a multiple of 8.
@@ -17,6 +17,13 @@ def test_sizes_at_the_reference_shape(name, ratio, bands):
     bf16_bytes = 2 * shape.width
     scale_bytes = 4 * bands
     assert CODECS[name].encoded_bytes(shape) == bf16_bytes / ratio + scale_bytes
+
+
+@pytest.mark.parametrize(("bits", "ratio"), [(0.5, 32), (0.25, 64)])
+def test_the_learned_codecs_sizes_at_the_reference_shape(bits, ratio):
+    shape = FeatureShape(taps=5, hidden=5120)
+    scale_bytes = 2 * 6
+    assert learned_codec(bits).encoded_bytes(shape) == 2 * shape.width / ratio + scale_bytes
 
 
 @quick

@@ -1,7 +1,5 @@
 """Features to a codec's bytes and back."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 import torch
@@ -21,15 +19,6 @@ CPU = torch.device("cpu")
 SHAPE = FeatureShape(taps=2, hidden=160)
 SMALL_SHAPES = st.builds(FeatureShape, taps=st.integers(1, 4), hidden=st.integers(4, 12).map(lambda n: 8 * n))
 SEEDS = st.integers(0, 2**32 - 1)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def levels_found_once():
-    """They take most of a small calibration's time, and depend on nothing but the bits."""
-    levels = cache(calibration.lloyd_max)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "lloyd_max", lambda bits: levels(bits).clone())
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -45,6 +45,19 @@ class _ConfigOption(_SingleOption):
         load_configs(context, given)
 
 
+class _ChoiceOrNumber(click.Choice):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value in self.choices:
+            return value
+        try:
+            return int(value)
+        except ValueError:
+            self.fail(f"{value!r} is not {', '.join(self.choices)} or a number.", param, ctx)
+
+    def get_metavar(self, *_: Any, **__: Any) -> str:
+        return f"[{'|'.join(self.choices)}|N]"
+
+
 def options_of(settings: type) -> Callable[[Callable], Callable]:
     """The required ones come first in the help."""
     required_first = sorted(fields(settings), key=lambda setting: setting.default is not MISSING)
@@ -89,7 +102,7 @@ def _option(setting: Field) -> Callable:
 
 def _click_type(setting: Field) -> Any:
     if choices := choices_of(setting):
-        return click.Choice(choices)
+        return _ChoiceOrNumber(choices) if int in get_args(setting.type) else click.Choice(choices)
     for kind in (setting.type, *get_args(setting.type)):  # the annotation may be `kind | None`
         if kind in (int, float):
             return kind

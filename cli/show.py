@@ -80,6 +80,8 @@ def _cache_lines(summary: CacheSummary) -> Iterator[Line]:
         yield "Evicted", f"{summary.shards_evicted:,} shards, which `extract` supplies when `train --follow` needs them"
     yield "Samples", f"{summary.samples:,} from {counts['rows']:,} rows; {summary.validation_samples:,} held out"
     yield "Tokens", f"{summary.tokens:,}, of which {counts['answer_tokens']:,} are supervised"
+    if summary.keep_context:
+        yield "Context", f"{summary.keep_context:,} tokens before each answer; the target reads {summary.read_tokens:,}"
     listing = f", listed in {summary.url}/meta/rejected.jsonl" if summary.rejected and not is_forecast else ""
     yield "Rejected", f"{summary.rejected:,} rows{listing}"
     if summary.set_aside:

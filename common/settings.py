@@ -45,7 +45,7 @@ def flag(name: str) -> str:
 
 
 def choices_of(setting: Field) -> tuple[str, ...]:
-    """Empty unless the setting is a `Literal`, or a `Literal | None`."""
+    """Empty unless the setting is a `Literal`, alone or in a union."""
     for kind in (setting.type, *get_args(setting.type)):
         if get_origin(kind) is Literal:
             return get_args(kind)
@@ -116,8 +116,11 @@ def _check(setting: Field, value: Any) -> None:
     if get_origin(setting.type) is Sequence:
         _check_items(setting, value)
     elif choices := choices_of(setting):
-        if value not in choices:
-            raise UserError(f"{flag(setting.name)} must be one of {', '.join(choices)}, not {value!r}.")
+        if int in kinds and type(value) is int:
+            _check_number(setting, value, is_integer=True)
+        elif value not in choices:
+            or_number = ", or a number" if int in kinds else ""
+            raise UserError(f"{flag(setting.name)} must be one of {', '.join(choices)}{or_number}, not {value!r}.")
     elif str in kinds:
         _check_text(setting, value)
     elif int in kinds or float in kinds:

@@ -27,6 +27,22 @@ class Tokens:
     def words(self) -> np.ndarray:
         return self.ids.astype(WORD) | (self.mask.astype(WORD) << SUPERVISED_BIT)
 
+    def kept_places(self, keep_context: int | None) -> np.ndarray:
+        """Those of the supervised tokens and of so many before each, or all for None.
+
+        A sample ends in a supervised token, so samples that stand end to end keep just what each would alone.
+        """
+        places = np.arange(len(self))
+        if keep_context is None:
+            return places
+        supervised = np.flatnonzero(self.mask)
+        places = places[: supervised[-1] + 1]
+        next_supervised = supervised[np.searchsorted(supervised, places)]
+        return places[next_supervised - places <= keep_context]
+
+    def at(self, places: np.ndarray) -> "Tokens":
+        return Tokens(self.ids[places], self.mask[places])
+
     def prompt_key(self) -> int:
         """A 64-bit hash of one sample's tokens before its first supervised one."""
         prompt = self.ids[: self.mask.argmax()]

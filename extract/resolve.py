@@ -38,7 +38,13 @@ def resolve(settings: ExtractSettings, existing: Manifest | None = None) -> Requ
         target=target,
         target_config=config,
         reader=open_reader(settings, load_template(settings), config.vocab_size),
-        sample_rules=SampleRules(settings.max_length, last_answer_only=settings.turns == "last"),
+        sample_rules=SampleRules(
+            max_length=settings.max_length,
+            last_answer_only=settings.turns == "last",
+            most_answers=settings.turns if isinstance(settings.turns, int) else None,
+            seed=settings.seed,
+            keep_context=settings.keep_context,
+        ),
         placement_rules=PlacementRules(
             seed=settings.seed,
             held_out_share=settings.val_fraction,

@@ -36,14 +36,19 @@ class ExtractSettings(DataSettings):
     layers_from: Location | None = option("Tap the layers that this drafter reads.", None, free=True)
     like: Location | None = option("Reuse this cache's taps, codec and calibration.", None, free=True)
     max_length: int = option("Cut samples at this many tokens.", 4096, low=2)
-    turns: Literal["all", "last"] = option("Which answers of a conversation to learn from.", "all")
+    turns: Literal["all", "last"] | int = option(
+        "Which answers of a conversation to learn from. A number takes at most so many, chosen by --seed.", "all", low=1
+    )
+    keep_context: int | None = option(
+        "Store only the answers and this many tokens before each. The drafter then slides.", None, low=2, added=True
+    )
     top_k: int | None = option(
         f"How many of the target's next-token probabilities to keep. Default: {DEFAULT_TOP_K}.", None, low=1, high=1024
     )
     val_fraction: float = option("The share of conversations held out for validation.", 0.01, low=0, high=0.9)
     val_tokens: int = option("Hold out at most this many tokens.", 500_000, low=0)
     shard_tokens: int | None = option("Tokens in a shard. Default: about 1 GB of them.", None, low=1)
-    seed: int = option("Seeds the shuffle and the codec's rotations.", 0, low=0)
+    seed: int = option("Seeds the shuffle, the codec's rotations and --turns.", 0, low=0)
     batch_tokens: int = option("Tokens in one pass of the target. Halved if memory runs out.", 16384, low=1, free=True)
     compile: bool = option("Compile the target's layers on a GPU.", True, free=True)
     max_set_aside: float = option(

@@ -25,6 +25,28 @@ def choose_drafter(settings: TrainSettings, init: SavedDrafter | None, manifest:
     return config
 
 
+def sliding_within(settings: TrainSettings, keep_context: int | None, init: SavedDrafter | None) -> TrainSettings:
+    """A cache that lacks the distant context needs a drafter that will never see any. A new one gets such a window."""
+    if keep_context is None:
+        return settings
+    if init:
+        window = init.config.window
+        all_slide = all(init.config.sliding)
+        remedy = f"{settings.init} does not. Extract with a --keep-context of at least its window, or without one."
+    else:
+        layers = settings.draft_layers or defaults.DRAFT_LAYERS
+        window = settings.sliding_window or keep_context
+        settings = replace(settings, sliding_window=window, sliding_layers=settings.sliding_layers or layers)
+        all_slide = (settings.sliding_layers or 0) >= layers
+        remedy = "Leave --sliding-window and --sliding-layers out."
+    if not all_slide or window is None or window > keep_context:
+        raise UserError(
+            f"A cache keeps only {keep_context:,} tokens before each answer, so every layer of the drafter must slide, "
+            f"with a window of at most that. {remedy}"
+        )
+    return settings
+
+
 def _new(settings: TrainSettings, manifest: Manifest) -> DrafterConfig:
     layers = settings.draft_layers or defaults.DRAFT_LAYERS
     sliding_layers = 0

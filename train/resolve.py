@@ -10,7 +10,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 
 from . import settings as defaults
-from .choose_drafter import choose_drafter
+from .choose_drafter import choose_drafter, sliding_within
 from .compute.optimizer import OptimizerRecipe
 from .compute.recipe import LossRecipe, paper_gamma
 from .compute.schedule import Schedule
@@ -36,6 +36,8 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
     init = SavedDrafter.open(settings.init) if settings.init else None
     if init:
         init.warn_if_changed()
+    contexts = [cache.manifest.keep_context for cache in caches]
+    settings = sliding_within(settings, min(filter(None, contexts), default=None), init)
     drafter = choose_drafter(settings, init, caches[0].manifest)
     say_what_is_lacking(caches, init.tensor(FC) if init else None)
     data = _training_data(settings, caches, separates_prompts)

@@ -25,10 +25,10 @@ def array_files(manifest: Manifest, index: SampleIndex, words: Iterable[np.ndarr
     _declare_shard_arrays(root, manifest, index)
 
     table = index.table()
-    columns = {"columns": list(STORED_COLUMNS)}
+    columns = {"columns": list(STORED_COLUMNS[: table.shape[1]])}
     _compressed_array(root, "index", table.shape, table.shape, "int64", attributes=columns)[:] = table
 
-    total = int(index.lengths.sum())
+    total = int(index.read_lengths.sum())
     chunk_tokens = min(total, TOKEN_CHUNK)
     ids = _compressed_array(root, "input_ids", (total,), (chunk_tokens,), "int32")
     mask = _compressed_array(root, "loss_mask", (total,), (chunk_tokens,), "bool")

@@ -48,6 +48,7 @@ class Manifest:
     counts: dict[str, int]
     files: dict[str, Record]  # those that planning wrote
     bits: float | None = None  # of the learned codec
+    keep_context: int | None = None  # the tokens before each answer that have entries. None: all.
     rolling: Rolling | None = None  # None if every shard stays
     target_commit: str | None = None  # of a target from the Hub
     identity: str = ""  # `with_identity` gives it
@@ -156,5 +157,5 @@ def open_ledger(store: Store, manifest: Manifest) -> Ledger:
     return Ledger(store, manifest.files, manifest.identity if manifest.is_stamped else None)
 
 
-def read_index(ledger: Ledger) -> SampleIndex:
-    return SampleIndex.from_table(ledger.read_compressed(INDEX, "<i8"))
+def read_index(ledger: Ledger, manifest: Manifest) -> SampleIndex:
+    return SampleIndex.from_table(ledger.read_compressed(INDEX, "<i8"), manifest.keep_context is not None)

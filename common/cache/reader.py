@@ -38,6 +38,7 @@ class CachedSample:
     input_ids: Tensor  # [tokens]
     loss_mask: Tensor  # [tokens]
     features: Tensor  # [tokens, taps × hidden], float32
+    positions: Tensor  # [tokens]: in the whole sample. Under --keep-context they have gaps.
 
 
 class Origin(NamedTuple):
@@ -86,7 +87,11 @@ class FeatureCache:
         tokens = tokens_of(entries)
         encoded = self.manifest.entry_format.encoded(torch.from_numpy(entries))
         features = self._cpu_encoding(shard.array).decode(encoded)
-        return CachedSample(torch.from_numpy(tokens.ids), torch.from_numpy(tokens.mask), features)
+        places = np.arange(len(tokens))
+        if self.manifest.keep_context:
+            places = self.planned_tokens(range(sample, sample + 1)).kept_places(self.manifest.keep_context)
+        ids, mask, positions = map(torch.from_numpy, (tokens.ids, tokens.mask, places))
+        return CachedSample(ids, mask, features, positions)
 
     def __iter__(self) -> Iterator[CachedSample]:
         return (self[sample] for sample in range(len(self)))
@@ -96,7 +101,7 @@ class FeatureCache:
     @cached_property
     def index(self) -> SampleIndex:
         with self._noticing_replacement():
-            return read_index(self.ledger)
+            return read_index(self.ledger, self.manifest)
 
     @cached_property
     def shards(self) -> list[Shard]:
@@ -149,6 +154,11 @@ class FeatureCache:
             ids.append(chunk.ids[wanted])
             masks.append(chunk.mask[wanted])
         return Tokens(np.concatenate(ids, dtype=np.int64), np.concatenate(masks))
+
+    def stored_tokens(self, samples: range) -> Tokens:
+        """Those of the planned tokens that get an entry."""
+        tokens = self.planned_tokens(samples)
+        return tokens.at(tokens.kept_places(self.manifest.keep_context))
 
     def _read_token_chunk(self, number: int) -> Tokens:
         with self._noticing_replacement():

@@ -30,7 +30,7 @@ def notes_of(shard: Shard, entries_by_sample: Iterable[np.ndarray], calibration:
 
 def stored_entries(cache: FeatureCache, shard: Shard) -> Iterator[np.ndarray]:
     """Of each sample in the shard's file, whether or not that has a record. They must have the planned tokens."""
-    planned = np.split(cache.planned_tokens(shard.samples).ids, np.cumsum(cache.index.lengths_of(shard.samples)))
+    planned = np.split(cache.stored_tokens(shard.samples).ids, np.cumsum(cache.index.lengths_of(shard.samples)))
     for sample, ids in zip(shard.samples, planned):
         entries = np.empty((len(ids), shard.entry_bytes), np.uint8)
         shard.read(cache.store, int(cache.index.offsets[sample]), entries)

@@ -17,7 +17,7 @@ def cache_status(store: Store) -> Status:
     complete = False
     if manifest := read_manifest(store):
         ledger = open_ledger(store, manifest)
-        all_shards = manifest.shards(read_index(ledger))
+        all_shards = manifest.shards(read_index(ledger, manifest))
         shards = {shard.key: shard for shard in manifest.staying(all_shards)}
         unfinished = set(ledger.unfinished([*keys.COMMON_FILES, *shards]))
         filled = [shard for key, shard in shards.items() if key not in unfinished]

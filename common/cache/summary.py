@@ -31,7 +31,7 @@ class CacheSummary:
     target: str
     samples: int
     validation_samples: int
-    tokens: int
+    tokens: int  # that are stored
     rejected: int
     bytes: int  # in a dry run, the most that it will take
     codec: str
@@ -42,6 +42,8 @@ class CacheSummary:
     shards_done: int = 0
     agreement: float | None = None  # how often a supervised token is the target's first choice
     bits: float | None = None  # for each feature, under the learned codec
+    read_tokens: int = 0  # by the target. Only --keep-context makes them more than `tokens`.
+    keep_context: int | None = None
     rolling: int | None = None  # the cap in bytes, if some shards do not stay
     rolling_tokens: int = 0  # those that are extracted again for every epoch
     shards_evicted: int = 0
@@ -70,6 +72,8 @@ def inspect(url: Location, *, verify: bool = False, sample: int | None = None) -
         samples=len(cache),
         validation_samples=manifest.validation_samples,
         tokens=int(cache.index.lengths.sum()),
+        read_tokens=int(cache.index.read_lengths.sum()),
+        keep_context=manifest.keep_context,
         rejected=manifest.counts["rejected"],
         bytes=sum(cache.store.sizes().values()),
         codec=manifest.codec,

@@ -22,6 +22,9 @@ LONG_TEXT_CHARS = 1 << 14  # below this, tokenizing a text again costs less than
 class SampleRules:
     max_length: int
     last_answer_only: bool = False
+    most_answers: int | None = None  # of a conversation
+    seed: int = 0  # for choosing those
+    keep_context: int | None = None  # the tokens before each answer whose features are stored. None: all.
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def make_samples(row: Conversation | Tokenized, template: ChatTemplate, rules: S
     if isinstance(row, Tokenized):
         sequences = _as_given(row)
     else:
-        sequences = _tokenize(row, template, rules.last_answer_only, counts)
+        sequences = _tokenize(row, template, _chosen_turns(row, rules), counts)
     cut = [_cut(sequence, rules.max_length, counts) for sequence in sequences]
     if not cut and counts.unrendered_calls:
         raise RowError("the chat template does not render tool calls")
@@ -58,13 +61,21 @@ def _as_given(row: Tokenized) -> Iterator[Tokenized]:
         yield Tokenized(row.input_ids, mask)
 
 
+def _chosen_turns(conversation: Conversation, rules: SampleRules) -> list[int]:
+    """A choice by seed goes by the conversation's content, so it does not matter where the row stands."""
+    turns = supervised_turns(conversation)
+    if rules.last_answer_only:
+        return turns[-1:]
+    if rules.most_answers is None or len(turns) <= rules.most_answers:
+        return turns
+    rng = np.random.default_rng([rules.seed, _group(conversation)])
+    return sorted(rng.choice(turns, rules.most_answers, replace=False).tolist())
+
+
 def _tokenize(
-    conversation: Conversation, template: ChatTemplate, last_only: bool, counts: Counts
+    conversation: Conversation, template: ChatTemplate, turns: list[int], counts: Counts
 ) -> Iterator[Tokenized]:
     """An answer joins the sequence before it if its prompt begins with that sequence, and else starts a new one."""
-    turns = supervised_turns(conversation)
-    if last_only:
-        turns = turns[-1:]
     if len(turns) > 1:
         require_few_messages(conversation)
         require_short_messages(conversation.messages[: turns[-1] + 1])

@@ -35,14 +35,14 @@ class Batcher:
 
     def _first_batch(self, samples: range) -> range:
         """The batches get about the same number of tokens, so that the last is not a sliver."""
-        ends = np.cumsum(self.index.lengths_of(samples))
+        ends = np.cumsum(self.index.read_lengths_of(samples))
         even_share = ends[-1] / math.ceil(ends[-1] / self.batch_tokens)
         reaching_the_share = int(np.searchsorted(ends, even_share)) + 1
         fitting = int(np.searchsorted(ends, self.batch_tokens, "right"))
         return samples[: max(min(reaching_the_share, fitting), 1)]
 
     def _shrink_below(self, batch: range) -> None:
-        tokens = int(self.index.lengths_of(batch).sum())
+        tokens = int(self.index.read_lengths_of(batch).sum())
         if len(batch) == 1:
             raise UserError(
                 f"Out of GPU memory on a single sample of {tokens:,} tokens. Free the GPU, or raise "

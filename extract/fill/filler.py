@@ -81,8 +81,12 @@ class Filler:
     def compute(self, samples: range, encoding: Encoding) -> Computed:
         manifest = self.cache.manifest
         tokens = self.cache.planned_tokens(samples)
-        lengths = self.cache.index.lengths_of(samples).tolist()
+        lengths = self.cache.index.read_lengths_of(samples).tolist()
         extracted = self.source.features_and_top_k(tokens, lengths, manifest.top_k)
+        if manifest.keep_context:
+            kept = tokens.kept_places(manifest.keep_context)
+            tokens = tokens.at(kept)
+            extracted = extracted.at(upload(kept, self.device))
         words = upload(tokens.words().view(np.int32), self.device)
         entries = manifest.entry_format.join(words, extracted.top, encoding.encode(extracted.features))
         return Computed(entries, sound_outputs(extracted, manifest.feature_shape.taps))

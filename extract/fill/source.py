@@ -21,6 +21,9 @@ class Extracted(NamedTuple):
     features: Tensor  # [tokens, taps × hidden]
     top: TopK  # zeros, unless the next token is supervised
 
+    def at(self, places: Tensor) -> "Extracted":
+        return Extracted(self.features[places], TopK(self.top.ids[places], self.top.logprobs[places]))
+
 
 class FeatureSource:
     """transformers, in this process. Its methods take samples end to end, and do not wait for the device."""

@@ -59,7 +59,7 @@ def read_corpus(reader: Reader, rules: SampleRules, spool: IO[bytes] | None = No
 def spooled_words(spool: IO[bytes], corpus: Corpus, order: np.ndarray) -> Iterator[np.ndarray]:
     """The tokens of the samples in `order`, from the file that `read_corpus` wrote."""
     spool.flush()
-    sizes = corpus.samples["length"] * WORD.itemsize
+    sizes = corpus.samples["read"] * WORD.itemsize
     offsets = np.cumsum(sizes) - sizes
     for size, offset in zip(sizes[order], offsets[order]):
         yield np.frombuffer(os.pread(spool.fileno(), size, offset), WORD)
@@ -68,7 +68,7 @@ def spooled_words(spool: IO[bytes], corpus: Corpus, order: np.ndarray) -> Iterat
 def _first_samples(batch: TokenizedBatch, count: int) -> list[Tokens]:
     samples = []
     start = 0
-    for length in batch.samples["length"][:count]:
+    for length in batch.samples["read"][:count]:
         samples.append(Tokens.from_words(batch.words[start : start + length]))
         start += length
     return samples

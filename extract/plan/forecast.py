@@ -29,6 +29,8 @@ def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
         samples=len(plan.index),
         validation_samples=manifest.validation_samples,
         tokens=int(plan.index.lengths.sum()),
+        read_tokens=int(plan.index.read_lengths.sum()),
+        keep_context=manifest.keep_context,
         rejected=corpus.counts.rejected,
         bytes=plan.size,
         codec=manifest.codec,
@@ -40,7 +42,7 @@ def forecast(store: Store, request: Request, previews: int) -> CacheSummary:
         rolling=manifest.rolling.cap if manifest.rolling else None,
         rolling_tokens=sum(shard.tokens for shard in shards[len(manifest.staying(shards)) :]),
         shown=shown,
-        length_percentiles={f"p{p}": int(np.percentile(plan.index.lengths, p)) for p in PERCENTILES},
+        length_percentiles={f"p{p}": int(np.percentile(plan.index.read_lengths, p)) for p in PERCENTILES},
         bytes_by_codec={codec: other.size for codec, other in plans.items()},
         free_bytes=store.free_bytes(),
     )

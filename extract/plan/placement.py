@@ -64,4 +64,5 @@ def place_in_shards(samples: np.ndarray, manifest: Manifest) -> SampleIndex:
             offsets[first:stop] = starts[first:stop] - starts[first]
             first = stop
             number += 1
-    return SampleIndex(lengths, shard_numbers, offsets, samples["source"], samples["line"])
+    whole_lengths = samples["read"] if manifest.keep_context else None
+    return SampleIndex(lengths, shard_numbers, offsets, samples["source"], samples["line"], whole_lengths)

@@ -102,6 +102,7 @@ def _common_manifest(request: Request, corpus: Corpus, held_out: int) -> Manifes
         sources=[source.name for source in request.reader.sources],
         counts=asdict(corpus.counts),
         files={},
+        keep_context=request.sample_rules.keep_context,
         target_commit=commit_of(request.target),
     )
 

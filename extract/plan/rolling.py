@@ -83,13 +83,13 @@ def _held_out_bytes(plan: Plan) -> int:
 
 def _spool_bytes(plan: Plan) -> int:
     """Planning keeps the tokens on the cache's disk, before there is any shard."""
-    return WORD.itemsize * int(plan.index.lengths.sum())
+    return WORD.itemsize * int(plan.index.read_lengths.sum())
 
 
 def _other_bytes(plan: Plan) -> int:
     """Of all but the shards and their records."""
     manifest = plan.manifest
-    tokens = int(plan.index.lengths.sum())
+    tokens = int(plan.index.read_lengths.sum())
     arrays = int(tokens * (_id_bytes(manifest) + MASK_BYTES)) + INDEX_BYTES * len(plan.index)
     metadata = SMALL_FILES_BYTES + PLANNED_FILE_BYTES * (tokens // 10**6) + plan.side_bytes
     return arrays + metadata + frozen_bytes(manifest) + 2 * largest_calibration_bytes(manifest)

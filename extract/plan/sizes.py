@@ -53,7 +53,7 @@ class Plan:
 def estimate_size(manifest: Manifest, index: SampleIndex) -> int:
     """Of all files but the target's own and the list of rejected rows."""
     shards = sum(shard.size + RECORD_BYTES for shard in manifest.shards(index))
-    arrays = int(COMPRESSED_TOKEN_BYTES * index.lengths.sum()) + COMPRESSED_INDEX_BYTES * len(index)
+    arrays = int(COMPRESSED_TOKEN_BYTES * index.read_lengths.sum()) + COMPRESSED_INDEX_BYTES * len(index)
     return shards + arrays + frozen_bytes(manifest) + 2 * _calibration_bytes(manifest) + METADATA_BYTES
 
 

@@ -25,9 +25,17 @@ BATCH_ROWS = 256
 BATCH_CHARS = 1 << 20
 MIN_BATCHES = 4  # for fewer, starting processes does not pay
 MAX_PROCESSES = 64  # beyond this, the one process that reads the files cannot keep up
-# What planning knows of a sample: its length, where it came from, the group that it is held out with, and its prompt.
+# What planning knows of a sample.
 SAMPLE = np.dtype(
-    [("length", "i8"), ("source", "i8"), ("line", "i8"), ("row", "i8"), ("group", "u8"), ("prompt", "u8")]
+    [
+        ("length", "i8"),  # the tokens that are stored
+        ("read", "i8"),  # those that the target reads
+        ("source", "i8"),
+        ("line", "i8"),
+        ("row", "i8"),
+        ("group", "u8"),  # that it is held out with
+        ("prompt", "u8"),
+    ]
 )
 
 
@@ -77,7 +85,8 @@ def _tokenize(rows: list[Row], reader: Reader, rules: SampleRules) -> TokenizedB
             continue
         for sample in made.samples:
             words.append(sample.words())
-            samples.append((len(sample), row.source, row.line, row.number, made.group, sample.prompt_key()))
+            stored = len(sample.kept_places(rules.keep_context))
+            samples.append((stored, len(sample), row.source, row.line, row.number, made.group, sample.prompt_key()))
         counts.add(made.counts)
     counts.rejected = len(rejections)
     return TokenizedBatch(np.concatenate(words), np.array(samples, SAMPLE), counts, rejections)

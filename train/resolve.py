@@ -31,7 +31,8 @@ MAX_WARMUP_STEPS = 200
 HELD_OUT_SEED = 0  # every run validates on the same blocks, so that runs compare
 
 
-def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
+def resolve(settings: TrainSettings, separates_prompts: bool = True, begun_pack_tokens: int | None = None) -> RunSpec:
+    """The last two arguments are what the checkpoints of a run that is resumed say."""
     caches = open_caches(settings.cache, settings.follow, settings.staying_only)
     init = SavedDrafter.open(settings.init) if settings.init else None
     if init:
@@ -40,7 +41,7 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
     settings = sliding_within(settings, min(filter(None, contexts), default=None), init)
     drafter = choose_drafter(settings, init, caches[0].manifest)
     say_what_is_lacking(caches, init.tensor(FC) if init else None)
-    data = _training_data(settings, caches, separates_prompts)
+    data = _training_data(settings, caches, separates_prompts, begun_pack_tokens)
     schedule = _schedule(settings, drafter, len(data.training))
     if init and schedule.steps and not data.held_out and settings.pick == "best":
         raise UserError(
@@ -87,15 +88,20 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True) -> RunSpec:
     )
 
 
-def _training_data(settings: TrainSettings, caches: list[FeatureCache], separates_prompts: bool) -> TrainingData:
+def _training_data(
+    settings: TrainSettings, caches: list[FeatureCache], separates_prompts: bool, begun_pack_tokens: int | None
+) -> TrainingData:
     left_out = leaking_samples(caches) if separates_prompts else None
     longest_sample = max(int(cache.index.lengths.max()) for cache in caches)
-    pack_tokens = max(settings.pack_tokens, longest_sample)
+    pack_tokens = settings.pack_tokens
+    if begun_pack_tokens == longest_sample:  # a run of format 1 made all its packs that long
+        pack_tokens = max(pack_tokens, longest_sample)
     return TrainingData(
         caches=tuple(map(str, settings.cache)),
         follow=settings.follow,
         follower=json_checksum([socket.gethostname(), str(Path(settings.out).absolute())]),
         pack_tokens=pack_tokens,
+        long_pack_tokens=max(pack_tokens, longest_sample),
         anchors=settings.anchors,
         batch_packs=settings.batch_packs,
         training=Packing(caches, pack_tokens, settings.seed, left_out=left_out, staying_only=settings.staying_only),

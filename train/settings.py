@@ -54,7 +54,7 @@ class TrainSettings(Settings):
     init: Location | None = option("Fine-tune this drafter: a folder or a Hub name.", None, free=True)
     retarget: bool = option("Let --init start from a drafter of other weights of the same shape.", False, free=True)
 
-    pack_tokens: int = option("Context positions in a pack; raised to fit the longest sample.", 4096, low=1)
+    pack_tokens: int = option("Context positions in a pack. Longer samples get longer packs of their own.", 4096, low=1)
     anchors: int = option("Blocks drawn from each pack.", 512, low=1)
     batch_packs: int = option("Packs in a step, whatever the number of devices.", 24, low=1, high=1 << 20)
     seed: int = option("Seeds the weights, the order of the packs and the anchors.", 0, low=0)

@@ -9,6 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+class Part(NamedTuple):
+    """A long pack with many supervised tokens is taken several times, each time with other anchors to draw from."""
+
+    number: int = 0
+    of: int = 1
+
+
+WHOLE = Part()
+
+
 class Blocks(NamedTuple):
     """Each field is int64 [blocks]. Places count the pack's tokens."""
 
@@ -23,12 +33,12 @@ class Blocks(NamedTuple):
         return self.map(lambda field: F.pad(field, (0, count - len(field))))
 
 
-def draw_blocks(mask: np.ndarray, positions: np.ndarray, count: int, seed: Sequence[int]) -> Blocks:
+def draw_blocks(mask: np.ndarray, positions: np.ndarray, count: int, seed: Sequence[int], part: Part = WHOLE) -> Blocks:
     """Up to `count` anchors, evenly from the supervised tokens that another one follows.
 
     A sample's first token is never supervised, so no span of supervised tokens reaches into the next sample.
     """
-    eligible = np.flatnonzero(mask[:-1] & mask[1:])
+    eligible = np.flatnonzero(mask[:-1] & mask[1:])[part.number :: part.of]
     anchors = np.sort(np.random.default_rng(seed).choice(eligible, min(count, len(eligible)), replace=False))
     unsupervised = np.flatnonzero(~np.append(mask, False))
     span_ends = unsupervised[np.searchsorted(unsupervised, anchors)]

@@ -1,5 +1,6 @@
 """Which samples share a pack, and the order of the packs. Both depend only on the caches, the seed and the epoch."""
 
+import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,20 @@ import numpy as np
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.rolling import Rolling
 
+from .blocks import WHOLE, Part
+
 POOL_SAMPLES = 4096  # are packed together: enough for about 1% padding, and few enough for --follow to start early
-# A pool is known by its first sample.
-PACK_FIELDS = np.dtype([("cache", "i8"), ("pool", "i8"), ("window", "i8"), ("size", "i8")])
+PACK_FIELDS = np.dtype(
+    [
+        ("cache", "i8"),
+        ("pool", "i8"),  # known by its first sample
+        ("window", "i8"),
+        ("size", "i8"),  # in samples
+        ("is_long", "?"),
+        ("part", "i8"),
+        ("parts", "i8"),
+    ]
+)
 STAYS = -1  # in place of a window of a rolling cache
 
 
@@ -22,6 +34,15 @@ class PackPlan:
     samples: np.ndarray
     seed: tuple[int, ...]  # for its anchors
     position: int = 0  # in the endless series of epochs
+    is_long: bool = False
+    part: Part = WHOLE
+
+
+class PackKind(NamedTuple):
+    """Each needs compiled code of its own."""
+
+    cache: int
+    is_long: bool
 
 
 class _OpenPack(NamedTuple):
@@ -43,7 +64,11 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 
 class Packing:
-    """The packs of the caches' training samples, or of their held-out ones."""
+    """The packs of the caches' training samples, or of their held-out ones.
+
+    Samples that are longer than `capacity` share long packs. Such a pack counts once for every `capacity` of its
+    supervised tokens, so it has as many anchors for them as any other, and it takes none from the other samples.
+    """
 
     def __init__(
         self,
@@ -56,6 +81,7 @@ class Packing:
     ) -> None:
         self.seed = seed
         self.rolling: dict[int, Rolling] = {}  # by the number of each cache whose windows it takes
+        long_capacity = max(int(cache.index.lengths.max()) for cache in caches)
         members = []
         packs = []
         for number, cache in enumerate(caches):
@@ -67,9 +93,15 @@ class Packing:
                 first = pool[0]
                 if left_out is not None:
                     pool = pool[~left_out[number][pool]]
-                pack_of_sample = best_fit(cache.index.lengths[pool], capacity)
-                members += pool[np.argsort(pack_of_sample, kind="stable")].tolist()
-                packs += [(number, first, window, size) for size in np.bincount(pack_of_sample).tolist()]
+                is_long = cache.index.lengths[pool] > capacity
+                for samples in _packed(cache, pool[~is_long], capacity):
+                    members += samples
+                    packs.append((number, first, window, len(samples), False, *WHOLE))
+                supervised = {sample: _supervised_tokens(cache, sample) for sample in pool[is_long].tolist()}
+                for samples in _packed(cache, pool[is_long], long_capacity):
+                    count = math.ceil(sum(supervised[sample] for sample in samples) / capacity)
+                    members += samples * count
+                    packs += [(number, first, window, len(samples), True, part, count) for part in range(count)]
         self.packs = np.array(packs, PACK_FIELDS)
         self.members = np.array(members, np.int64)  # the samples of all packs, end to end
         self.ends = np.cumsum(self.packs["size"])
@@ -86,7 +118,13 @@ class Packing:
         number = int(self._latest_order[epoch][place])
         pack = self.packs[number]
         samples = self.members[self.ends[number] - pack["size"] : self.ends[number]]
-        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number), position)
+        part = Part(int(pack["part"]), int(pack["parts"]))
+        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number), position, bool(pack["is_long"]), part)
+
+    def kinds(self) -> list[PackKind]:
+        """With that of the blank pack, which stands in where a rank has no other."""
+        found = set(map(PackKind, self.packs["cache"].tolist(), self.packs["is_long"].tolist()))
+        return sorted(found | {PackKind(0, False)}) if found else []
 
     def share(self, positions: range, rank: int, world: int) -> list[PackPlan | None]:
         """One rank's part of these packs. None makes all parts equally long, so all ranks make the same collectives."""
@@ -122,6 +160,18 @@ class Packing:
             turns = np.argsort(rolling.order(epoch))[shuffled["window"][rolls]]
             series.append(order[rolls][np.argsort(turns, kind="stable")])
         return _interleaved(series)
+
+
+def _packed(cache: FeatureCache, samples: np.ndarray, capacity: int) -> list[list[int]]:
+    """The samples of each pack."""
+    packs: dict[int, list[int]] = {}
+    for sample, pack in zip(samples.tolist(), best_fit(cache.index.lengths[samples], capacity).tolist()):
+        packs.setdefault(pack, []).append(sample)
+    return [packs[number] for number in sorted(packs)]
+
+
+def _supervised_tokens(cache: FeatureCache, sample: int) -> int:
+    return int(cache.planned_tokens(range(sample, sample + 1)).mask.sum())
 
 
 def _samples_by_window(cache: FeatureCache, rolling: Rolling) -> dict[int, range]:

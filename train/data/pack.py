@@ -21,13 +21,14 @@ class PackShape:
     tokens: int
     anchors: int
     block_size: int
-    # Compiled code needs all packs to have one size, and flex_attention is reliable only on whole tiles.
+    # Compiled code needs packs of the sizes that it was warmed for, and flex_attention is reliable only on whole tiles.
     tile: int | None  # None: packs are not padded
+    long_tokens: int = 0  # in a pack of the samples that are longer than `tokens`
 
-    def padded_tokens(self, real: int) -> int:
+    def padded_tokens(self, real: int, is_long: bool) -> int:
         if self.tile is None:
             return max(real, 1)
-        return _round_up(self.tokens, self.tile)
+        return _round_up(self.long_tokens if is_long else self.tokens, self.tile)
 
     def padded_blocks(self, real: int) -> int:
         if self.tile is None:
@@ -42,8 +43,9 @@ class Pack:
     real_tokens: int  # the rest is padding, which is zero throughout
     entries: Tensor  # uint8 [tokens, entry bytes]
     ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]: within each token's own sample
+    positions: Tensor  # [tokens]: within what is stored of each sample. No window reaches across a gap in that.
     blocks: Blocks
+    is_long: bool = False
 
     def to(self, device: torch.device) -> "Pack":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
@@ -66,9 +68,9 @@ class PackReader:
         self.shape = shape
         self.device = device
 
-    def blank(self, cache: int = 0, array: str = TRAINING) -> Pack:
+    def blank(self, cache: int = 0, array: str = TRAINING, is_long: bool = False) -> Pack:
         """A pack without samples, which adds nothing to the loss."""
-        return self._read(PackPlan(cache, np.empty(0, np.int64), (0,)), array)
+        return self._read(PackPlan(cache, np.empty(0, np.int64), (0,), is_long=is_long), array)
 
     def read(self, plan: PackPlan) -> Pack:
         return self._read(plan, self.caches[plan.cache].shard_of(plan.samples[0]).array)
@@ -81,7 +83,7 @@ class PackReader:
         cache = self.caches[plan.cache]
         pinned = self.device.type == "cuda"
         lengths = cache.index.lengths[plan.samples]
-        size = self.shape.padded_tokens(int(lengths.sum()))
+        size = self.shape.padded_tokens(int(lengths.sum()), plan.is_long)
         entries = torch.empty(size, cache.manifest.entry_bytes(array), dtype=torch.uint8, pin_memory=pinned)
         positions = np.zeros(size, np.int64)
         filled = 0
@@ -92,11 +94,10 @@ class PackReader:
         entries.numpy()[filled:] = 0
 
         tokens = tokens_of(entries.numpy())
-        blocks = draw_blocks(tokens.mask, positions, self.shape.anchors, plan.seed)
+        blocks = draw_blocks(tokens.mask, positions, self.shape.anchors, plan.seed, plan.part)
         blocks = blocks.padded_to(self.shape.padded_blocks(len(blocks.anchors)))
-        pack = Pack(
-            plan.cache, array, filled, entries, torch.from_numpy(tokens.ids), torch.from_numpy(positions), blocks
-        )
+        ids = torch.from_numpy(tokens.ids)
+        pack = Pack(plan.cache, array, filled, entries, ids, torch.from_numpy(positions), blocks, plan.is_long)
         return pack.map(Tensor.pin_memory) if pinned else pack  # the entries are pinned already, and are not copied
 
 

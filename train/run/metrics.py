@@ -36,7 +36,8 @@ class StepMetrics:
     @classmethod
     def of(cls, result: StepResult, state: State, data: TrainingData, device: torch.device) -> "StepMetrics":
         totals = result.totals
-        room_for_tokens = data.batch_packs * data.pack_tokens
+        usual_packs = data.batch_packs - totals.long_packs
+        room_for_tokens = usual_packs * data.pack_tokens + totals.long_packs * data.long_pack_tokens
         room_for_slots = data.batch_packs * data.anchors * len(totals.by_slot)
         return cls(
             step=state.step,

@@ -29,6 +29,10 @@ def separates_prompts(checkpoints: list[Checkpoint]) -> bool:
     return all(one.state.inputs and one.state.inputs.separates_prompts for one in checkpoints)
 
 
+def begun_pack_tokens(checkpoints: list[Checkpoint]) -> int | None:
+    return checkpoints[-1].state.recipe.get("pack_tokens") if checkpoints else None
+
+
 def continuing(spec: RunSpec, checkpoints: list[Checkpoint], length_is_given: bool, warmup_is_given: bool) -> RunSpec:
     """Takes the run's own length and warm-up where the command gives none. Any other change is refused."""
     if not checkpoints:  # there is nothing to lose yet, so anything may change

@@ -21,6 +21,7 @@ class TrainingData:
     follow: bool
     follower: str  # this run's name among those that follow a rolling cache
     pack_tokens: int
+    long_pack_tokens: int  # for the samples that do not fit in that
     anchors: int  # in a pack
     batch_packs: int  # in a step
     training: Packing

@@ -14,6 +14,7 @@ class Totals:
     loss: float
     weight: float
     tokens: int
+    long_packs: int
     live_slots: int
     blocks: int
     accepted: list[int]  # for each slot: the blocks that are right up to it
@@ -25,6 +26,7 @@ class Totals:
             loss=sum(part.loss for part in parts),
             weight=sum(part.weight for part in parts),
             tokens=sum(part.tokens for part in parts),
+            long_packs=sum(part.long_packs for part in parts),
             live_slots=sum(part.live_slots for part in parts),
             blocks=sum(part.blocks for part in parts),
             accepted=[sum(counts) for counts in zip(*(part.accepted for part in parts))],
@@ -55,6 +57,7 @@ class Tally:
         self.blocks = torch.zeros_like(self.live_slots)
         self.accepted = torch.zeros_like(self.slots)
         self.tokens = 0
+        self.long_packs = 0
         self.data_wait = 0.0
 
     def add(self, pack: Pack, outcome: Outcome) -> None:
@@ -64,12 +67,14 @@ class Tally:
         self.blocks += pack.blocks.following.count_nonzero()
         self.accepted += (outcome.accepted[:, None] > self.slots).sum(0)
         self.tokens += pack.real_tokens
+        self.long_packs += pack.is_long
 
     def totals(self) -> Totals:
         return Totals(
             loss=float(self.loss),
             weight=float(self.weight),
             tokens=self.tokens,
+            long_packs=self.long_packs,
             live_slots=int(self.live_slots),
             blocks=int(self.blocks),
             accepted=self.accepted.tolist(),

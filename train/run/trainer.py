@@ -66,7 +66,8 @@ class Trainer:
             if CacheId(cache.identity, cache.calibration_checksum()) != expected:
                 raise UserError(f"The cache {cache.url} is not the one that this command found there at its start.")
         tile = TILE if compiler.compiles else None
-        shape = PackShape(spec.data.pack_tokens, spec.data.anchors, spec.drafter.block_size, tile)
+        data = spec.data
+        shape = PackShape(data.pack_tokens, data.anchors, spec.drafter.block_size, tile, data.long_pack_tokens)
         self.reader = PackReader(caches, shape, self.device)
         self.feature_maps = feature_maps(caches, spec.arithmetic.feature_scaling, spec.init is not None, self.device)
         self.view = self.feature_maps[0].view
@@ -102,13 +103,13 @@ class Trainer:
     def warm_up(self) -> None:
         """Runs everything that a step or a validation will, on blank packs, and leaves no trace in the weights."""
         self.team.watchdog.doing("compiling")
-        caches = range(len(self.feature_maps))
-        blanks = [self.reader.blank(cache) for cache in caches for _ in range(2)]  # a first pack and a further one
-        self.accumulate(iter(blanks), len(blanks), backward=True)
-        self.update(self.parallel.collect(), weight=1, lr=0)
+        for kind in self.spec.data.training.kinds():
+            blanks = (self.reader.blank(kind.cache, is_long=kind.is_long) for _ in range(2))  # a first and a further
+            self.accumulate(blanks, 2, backward=True)
+            self.update(self.parallel.collect(), weight=1, lr=0)
         self.optimizer.forget()
-        if self.spec.data.held_out:
-            self.accumulate((self.reader.blank(cache, VALIDATION) for cache in caches), len(caches), backward=False)
+        for kind in self.spec.data.held_out.kinds():
+            self.accumulate(iter([self.reader.blank(kind.cache, VALIDATION, kind.is_long)]), 1, backward=False)
 
     def training_packs(self, steps: range) -> PackFeed:
         """This rank's packs for those steps, counted from 0."""

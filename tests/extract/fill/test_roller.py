@@ -8,6 +8,7 @@ from dflash_pipeline.common.cache.followers import Follower, Need, read_needs, w
 from dflash_pipeline.common.cache.keys import COMMON_FILES
 from dflash_pipeline.common.cache.rolling import SLOTS
 from dflash_pipeline.common.cache.writer import write_recorded
+from dflash_pipeline.common.errors import Unreachable
 from dflash_pipeline.extract.fill.board import COMMON_TASK, shard_of
 from dflash_pipeline.extract.fill.roller import Roller
 from dflash_pipeline.extract.fill.tally import Tally
@@ -91,6 +92,20 @@ def test_no_window_is_evicted_while_it_is_being_filled(stage):
     stage.look(works=False)
     assert stage.look() == {3, 4, 5}
     assert stage.look() == {0, 1, 2}
+
+
+def test_an_eviction_that_fails_half_way_keeps_its_slot_and_is_made_good(stage, monkeypatch):
+    def fail(key):
+        raise Unreachable(key)
+
+    stage.tell("a", 1)
+    with monkeypatch.context() as patch, pytest.raises(Unreachable):
+        patch.setattr(stage.cache.store, "discard", fail)
+        stage.look()
+    assert not stage.tally.awaited
+    stage.tell("a", 0)
+    assert stage.look() == {0, 1, 2}
+    assert stage.cache.rolling_shards[0].key not in stage.cache.evicted()
 
 
 def test_it_is_over_once_every_run_has_finished_or_none_comes(stage):

@@ -1,28 +1,34 @@
 """`dflash extract` from tokens to synced shards, on ragged samples and random weights, against the card's own rate.
 
-Leaves the cache in FOLDER/cache, for loop.py.
+Leaves the cache in FOLDER/cache, for loop.py. The learned codec gets a random basis. It and pca are calibrated on as
+few tokens as they allow, since calibration.py times that.
 """
 
+import json
 import shutil
 from pathlib import Path
 from unittest import mock
 
 import click
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from shapes import (
     clock,
     default_device,
+    peak_gib,
     print_profile,
     ragged_lengths,
     report,
     save_weightless_target,
+    seconds_for,
     target_config,
     write_random_samples,
 )
 
 from dflash_pipeline.api import ExtractSettings, FeatureCache, extract
+from dflash_pipeline.common.cache.codecs import CODECS, LEARNED
 from dflash_pipeline.common.cache.keys import record_key
 from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.extract.fill.batches import Batcher
@@ -30,6 +36,8 @@ from dflash_pipeline.extract.fill.filler import Filler
 from dflash_pipeline.extract.fill.joined import ATTENTION, JoinedTarget
 from dflash_pipeline.extract.fill.soundness import Screening
 from dflash_pipeline.extract.fill.source import FeatureSource
+from dflash_pipeline.extract.plan.choices import default_layers
+from dflash_pipeline.extract.plan.sizes import MIN_TOKENS_PER_FEATURE
 
 PLAIN_BATCH = 4
 PLAIN_BATCHES = 3
@@ -62,7 +70,7 @@ def needed_flops(model, lengths: np.ndarray, supervised: int) -> float:
 @torch.no_grad()
 def plain_rate(model, lengths: np.ndarray, layers: list[int]) -> float:
     """Tokens a second of a padded transformers loop that brings the taps to the host, and writes nothing."""
-    batches = lengths[: PLAIN_BATCH * PLAIN_BATCHES].reshape(-1, PLAIN_BATCH)
+    batches = np.resize(lengths, (PLAIN_BATCHES, PLAIN_BATCH))
     for _ in range(2):  # the first round pays for whatever each new shape costs
         began = clock()
         for batch in torch.tensor(batches, device=model.device):
@@ -74,13 +82,35 @@ def plain_rate(model, lengths: np.ndarray, layers: list[int]) -> float:
     return batches.sum() / (clock() - began)
 
 
+def save_random_basis(config, folder: Path) -> Path:
+    """No more of a drafter than the learned codec reads."""
+    taps = default_layers(config.num_hidden_layers)
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"target_layer_ids": taps}))
+    fc = torch.randn(config.hidden_size, len(taps) * config.hidden_size, dtype=torch.bfloat16)
+    safetensors.torch.save_file({"fc.weight": fc}, folder / "model.safetensors")
+    return folder
+
+
+def encoding_seconds(cache: FeatureCache, device: torch.device) -> float:
+    """For one token, in a batch of the default size."""
+    tokens = ExtractSettings.batch_tokens
+    features = torch.randn(tokens, cache.manifest.feature_shape.width, device=device, dtype=compute_dtype(device))
+    encoding = cache.encoding(device)
+    return seconds_for(lambda: encoding.encode(features)) / tokens
+
+
 @click.command(help=__doc__)
 @click.argument("shape")
 @click.argument("folder", type=Path)
 @click.option("--samples", default=320)
 @click.option("--layers", type=int, help="Fewer than the real model's, to try things out.")
+@click.option("--codec", default="q8", type=click.Choice([*CODECS, LEARNED]))
+@click.option("--shard-tokens", type=int, help="A small codec needs this, to fill three shards soon.")
 @click.option("--profile", is_flag=True)
-def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bool) -> None:
+def main(
+    shape: str, folder: Path, samples: int, layers: int | None, codec: str, shard_tokens: int | None, profile: bool
+) -> None:
     config = target_config(shape, layers)
     device = default_device()
     shutil.rmtree(folder / "cache", ignore_errors=True)
@@ -92,12 +122,16 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
     with (
         mock.patch("dflash_pipeline.extract.fill.joined.load_model", return_value=model),
         mock.patch("dflash_pipeline.extract.plan.request.target_fingerprint", return_value="random"),
+        mock.patch("dflash_pipeline.extract.fill.calibration.TOKENS_PER_FEATURE", MIN_TOKENS_PER_FEATURE),
     ):
         places = {"target": folder / "target", "data": [folder / "data.jsonl"], "cache": folder / "cache"}
-        extract(ExtractSettings(**places, val_fraction=0, devices=str(device)))
+        if codec == LEARNED:
+            places["basis"] = save_random_basis(config, folder / "basis")
+        extract(ExtractSettings(**places, codec=codec, shard_tokens=shard_tokens, val_fraction=0, devices=str(device)))
+    peak = peak_gib()
     cache = FeatureCache.open(folder / "cache")
     if len(cache.shards) < 3:
-        raise click.ClickException("Timing takes at least three shards. Raise --samples.")
+        raise click.ClickException("Timing takes at least three shards. Raise --samples, or lower --shard-tokens.")
     # From the first shard's record to the last full one's: the steady state, without compiling and calibrating.
     first, last = ((folder / "cache" / record_key(cache.shards[n].key)).stat().st_mtime for n in (0, -2))
     timed = range(cache.shards[1].samples.start, cache.shards[-2].samples.stop)
@@ -108,6 +142,7 @@ def main(shape: str, folder: Path, samples: int, layers: int | None, profile: bo
     card = sustained_rate(device)
     speed = {"tokens_per_second": rate, "gb_per_second": rate * cache.shards[0].entry_bytes / 1e9}
     report(shape=shape, seconds=seconds, **speed, card_tflops=card / 1e12, share=flops / seconds / card)
+    report(codec=codec, encodings_share_of_the_time=rate * encoding_seconds(cache, device), peak_gib=peak)
     if profile:
         target = JoinedTarget(model, cache.manifest.layers, compile=False)  # its layers are compiled already
         target.compiled = True

@@ -1,9 +1,12 @@
 """Held-out acceptance length on SmolLM2-135M-Instruct, for codecs, precisions, recipes and architectures.
 
 `data` has the target answer prompts, of which every sixth is held out. `run` trains variants side by side, each given
-as NAME:option=value,... on top of a small drafter's defaults, where `codec` picks the cache and `paper=true` starts
-from configs/paper.toml. A drafter is scored from its export, on unquantised features, by replaying greedy speculative
-decoding along the target's greedy answers to the held-out prompts: the count that `dflash eval` makes, much faster.
+as NAME:option=value,... on top of a small drafter's defaults. `paper=true` starts from configs/paper.toml. `codec`,
+`basis`, `bits`, `top-k` and `ignored-share` pick the cache. `basis` and `init` name another variant, of this command
+or of an earlier one in the same folder. Variants start in the order given, so put those that must wait last.
+
+A drafter is scored from its export, on unquantised features, by replaying greedy speculative decoding along the
+target's greedy answers to the held-out prompts: the count that `dflash eval` makes, much faster.
 """
 
 import json
@@ -11,6 +14,7 @@ import multiprocessing
 import tomllib
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +25,7 @@ from shapes import default_device, report
 from dflash_pipeline import api
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.common.workers.devices import compute_dtype
+from dflash_pipeline.extract.fill import learned_calibration
 from dflash_pipeline.train.compute import attention
 from dflash_pipeline.train.compute.feature_maps import FeatureMap, View
 from dflash_pipeline.train.compute.head import Head
@@ -36,6 +41,34 @@ HELD_OUT_EVERY = 6
 ANSWER_TOKENS = 256
 REPLAY_TOKENS = 2048  # in a pack
 SMALL = {"draft_layers": 3, "block_size": 8, "pack_tokens": 8192, "anchors": 1024, "batch_packs": 1, "steps": 1200}
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Variants that agree in these share one."""
+
+    data: str = "train"
+    codec: str = "q8"
+    basis: str | None = None
+    bits: float | None = None
+    top_k: int | None = None
+    ignored_share: float | None = None  # in the learned codec's calibration
+
+    @classmethod
+    def taken_from(cls, options: dict) -> "Cache":
+        """What is left in `options` is for training."""
+        chosen = {field.name: options.pop(field.name) for field in fields(cls) if field.name in options}
+        if "basis" in chosen:
+            chosen.setdefault("codec", "learned")
+        return cls(**chosen)
+
+    @property
+    def name(self) -> str:
+        others = [f"{key}={value}" for key, value in asdict(self).items() if value and key not in ("data", "codec")]
+        return "-".join([self.data, self.codec, *others])
+
+
+HELD_OUT = Cache("held-out", "bf16")
 
 
 @click.group(help=__doc__)
@@ -66,12 +99,19 @@ def data(folder: Path, prompts: tuple[Path, ...], target: str, answers: int, bat
 @click.option("--target", default=TARGET)
 @click.option("--processes", default=12)
 def run(folder: Path, variants: tuple[str, ...], target: str, processes: int) -> None:
-    parsed = {name: _options(text) for name, _, text in (variant.partition(":") for variant in variants)}
-    codecs = {options.get("codec", "q8") for options in parsed.values()}
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        caches = [("held-out", "bf16"), *(("train", codec) for codec in codecs)]
-        tasks = {"-".join(cache): pool.submit(_extract, folder, target, *cache) for cache in caches}
-        tasks |= {name: pool.submit(_train, folder, name, options) for name, options in parsed.items()}
+        tasks = {HELD_OUT.name: pool.submit(_extract, folder, target, HELD_OUT)}
+        for variant in variants:
+            name, _, text = variant.partition(":")
+            options = _options(text)
+            cache = Cache.taken_from(options)
+            earlier = [tasks[other] for other in (cache.basis, options.get("init")) if other in tasks]
+            if any(task.exception() for task in earlier):  # which waits for them
+                report(failed=name, error="the variant that it starts from failed")
+                continue
+            if cache.name not in tasks:
+                tasks[cache.name] = pool.submit(_extract, folder, target, cache)
+            tasks[name] = pool.submit(_train, folder, name, cache, options)
         for name, task in tasks.items():
             if error := task.exception():
                 report(failed=name, error=repr(error)[-1500:])
@@ -87,18 +127,24 @@ def _options(text: str) -> dict:
     return SMALL | {key.replace("-", "_"): value for key, value in chosen.items()}
 
 
-def _extract(folder: Path, target: str, name: str, codec: str) -> None:
-    options = {"codec": codec, "val_fraction": 0}
-    places = {"target": target, "data": [folder / f"{name}.jsonl"], "cache": folder / f"{name}-{codec}"}
-    summary = api.extract(api.ExtractSettings(**places, **options))
-    report(cache=f"{name}-{codec}", tokens=summary.tokens, answers=summary.counts["answer_tokens"], bytes=summary.bytes)
+def _extract(folder: Path, target: str, cache: Cache) -> None:
+    places = {"target": target, "data": [folder / f"{cache.data}.jsonl"], "cache": folder / cache.name}
+    if cache.basis:
+        places["basis"] = folder / "runs" / cache.basis
+    settings = api.ExtractSettings(**places, codec=cache.codec, bits=cache.bits, top_k=cache.top_k, val_fraction=0)
+    share = cache.ignored_share or learned_calibration.IGNORED_SHARE
+    with mock.patch.object(learned_calibration, "IGNORED_SHARE", share):
+        summary = api.extract(replace(settings, devices=str(default_device())))  # one device, and so this process
+    report(cache=cache.name, tokens=summary.tokens, answers=summary.counts["answer_tokens"], bytes=summary.bytes)
 
 
-def _train(folder: Path, name: str, options: dict) -> None:
-    cache = folder / f"train-{options.pop('codec', 'q8')}"
+def _train(folder: Path, name: str, cache: Cache, options: dict) -> None:
     out = folder / "runs" / name
-    api.train(api.TrainSettings(cache=[cache], out=out, save_every=10**6, follow=True, **options))
-    report(variant=name, acceptance_length=replayed_acceptance(out / "drafter", folder / "held-out-bf16"))
+    if "init" in options:
+        options["init"] = folder / "runs" / options["init"]
+    usual = {"save_every": 10**6, "follow": True, "pick": "last"}
+    api.train(api.TrainSettings(cache=[folder / cache.name], out=out, **usual | options))
+    report(variant=name, acceptance_length=replayed_acceptance(out / "drafter", folder / HELD_OUT.name))
 
 
 def replayed_acceptance(drafter: Path, held_out: Path) -> float:

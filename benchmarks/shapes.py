@@ -64,6 +64,19 @@ def clock() -> float:
     return time.perf_counter()
 
 
+def seconds_for(work, calls: int = 10) -> float:
+    """The mean time of a call, after one that is not counted."""
+    work()
+    began = clock()
+    for _ in range(calls):
+        work()
+    return (clock() - began) / calls
+
+
+def peak_gib() -> float | None:
+    return torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None
+
+
 def report(**figures: object) -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     rounded = {name: round(value, 4) if isinstance(value, float) else value for name, value in figures.items()}

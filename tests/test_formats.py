@@ -117,9 +117,8 @@ def test_the_docs_suffice_to_read_a_new_learned_cache(tmp_path, target, data, ru
     cache = FeatureCache.open(tmp_path)
     assert {3, 5} & {band.bits for band in cache.calibration().bands}  # which only bit planes can pack
     for sample in (0, len(cache) - 1):
-        documented = read_as_the_docs_say(tmp_path, sample)
-        for name, ours in vars(cache[sample]).items():
-            assert relative_error(torch.tensor(documented[name]), ours) < 1e-5
+        for name, documented in read_as_the_docs_say(tmp_path, sample).items():
+            assert relative_error(torch.tensor(documented), getattr(cache[sample], name)) < 1e-5
 
 
 def test_a_checkpoint_exports(old, tmp_path):

@@ -22,8 +22,11 @@ from dflash_pipeline.cli.demo import DATA, TARGET
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.common.workers.processes import cores
 from dflash_pipeline.common.workers.ranks import Worker
+from dflash_pipeline.extract.fill.board import open_board
+from dflash_pipeline.extract.fill.common_files import Calibrating
 from dflash_pipeline.extract.fill.worker import FillOptions, fill
-from dflash_pipeline.extract.prepare import exclusive, prepare
+from dflash_pipeline.extract.plan.planner import plan_new_cache
+from dflash_pipeline.extract.prepare import exclusive
 from dflash_pipeline.extract.resolve import resolve
 from dflash_pipeline.train.data.order import POOL_SAMPLES
 
@@ -90,7 +93,7 @@ def main(folder: Path, conversations: int, words: int) -> None:
     store = open_store(cache)
     began = time.perf_counter()
     with exclusive(store):
-        prepare(store, resolve(settings), verify=False)
+        plan_new_cache(store, resolve(settings))
     seconds = time.perf_counter() - began
     opened = FeatureCache.open(cache)
     planned.set()
@@ -102,7 +105,15 @@ def main(folder: Path, conversations: int, words: int) -> None:
         return
     first_pool = opened.training_samples[:POOL_SAMPLES]
     pending = [place for place, shard in enumerate(opened.shards) if shard.samples.start < first_pool.stop]
-    fill(Worker(0, 1, ["cpu"]), opened, pending, FillOptions(str(target), False, settings.batch_tokens, settings.seed))
+    options = FillOptions(
+        target=str(target),
+        compile=False,
+        batch_tokens=settings.batch_tokens,
+        calibrating=Calibrating(settings.seed, basis_fc=None),
+        max_set_aside=settings.max_set_aside,
+        stall_timeout=settings.stall_timeout,
+    )
+    fill(Worker(0, 1, ["cpu"]), opened, pending, options, open_board(world=1))
     small = ["--steps", "1", "--batch-packs", "1", "--anchors", "8", "--draft-layers", "1", "--devices", "cpu"]
     began = time.perf_counter()
     command = [sys.executable, "-m", "dflash_pipeline", "train", "--cache", cache, "--out", folder / "run", "--follow"]

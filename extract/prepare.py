@@ -92,7 +92,9 @@ def _refuse_changes(cache: FeatureCache, request: Request) -> None:
     now |= {"codec": codec.name, "layers": request.layers}
     if codec.name == manifest.codec:
         now["bits"] = codec.bits
-    now |= request.calibration_fingerprints(manifest.codec_of())
+    lacks_own_basis = manifest.codec == LEARNED and request.basis is None and not manifest.borrows_calibration
+    if not lacks_own_basis:  # without which --like would seem to lend its calibration
+        now |= request.calibration_fingerprints(manifest.codec_of())
     refuse_changes(cache.url, before, now, "Restore them to resume, or choose a new --cache (see --like).")
 
 

@@ -105,6 +105,7 @@ def test_like_borrows_the_calibration_unless_the_basis_is_another(tmp_path, lear
         extract(tmp_path / str(number), like=learned, basis=basis, skip=20, limit=12)
         borrows = FeatureCache.open(tmp_path / str(number)).calibration_checksum() == lent
         assert borrows == (basis != other_basis)
+    assert extract(tmp_path / "2", like=learned, basis=tmp_path / "gone", skip=20, limit=12).complete
 
 
 def test_max_size_chooses_it_when_nothing_else_fits(tmp_path, extract, run):

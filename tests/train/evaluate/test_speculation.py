@@ -1,6 +1,7 @@
 """Sampling with a drafter follows the target's own distribution."""
 
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import pytest
@@ -8,7 +9,9 @@ import torch
 import transformers
 
 from dflash_pipeline.train.evaluate import speculation
+from dflash_pipeline.train.evaluate.proposer import Proposer
 from dflash_pipeline.train.evaluate.speculation import DecodingRules, decode
+from dflash_pipeline.train.evaluate.verifier import Verifier
 from dflash_pipeline.train.model.architectures import CONFIGS, new_drafter
 from dflash_pipeline.train.model.sampling import draw
 
@@ -16,6 +19,29 @@ VOCABULARY = 3
 PROMPT = [1, 2]
 RULES = DecodingRules(max_new_tokens=3, temperature=0.8)
 OUTPUTS = torch.tensor(list(product(range(VOCABULARY), repeat=RULES.max_new_tokens)))
+
+
+@pytest.fixture(autouse=True)
+def passes_computed_once(monkeypatch):
+    """The draws repeat a few dozen histories. These methods draw nothing, so a history settles what they return."""
+    results = {}
+    for kind, name in [(Verifier, "prefill"), (Verifier, "verify"), (Verifier, "keep"), (Proposer, "_hidden")]:
+        monkeypatch.setattr(kind, name, remembering(getattr(kind, name), results))
+
+
+def remembering(method, results):
+    def remembered(self, *arguments):
+        history = vars(self).setdefault("history", [])
+        put_off = vars(self).setdefault("put_off", [])
+        history.append((method.__name__, repr([torch.as_tensor(argument).tolist() for argument in arguments])))
+        put_off.append(partial(method, self, *arguments))
+        key = tuple(history)
+        if key not in results:
+            while put_off:  # the earlier calls build up the memory that this one reads
+                results[key] = put_off.pop(0)()
+        return results[key]
+
+    return remembered
 
 
 def smallest_pair(arch):

@@ -155,5 +155,5 @@ def test_the_reference_loop_gets_the_same_acceptance_length(tmp_path, own_answer
 @pytest.mark.parametrize(("kind", "arch"), [("dense", "dflash"), ("hybrid", "dflash2"), ("dense", "dspark")])
 def test_an_overfitted_drafter_has_nearly_whole_blocks_accepted(tmp_path, own_answers, targets, kind, arch):
     cache, prompts = own_answers(kind)
-    result = evaluated(overfit(tmp_path, cache, 120, arch=arch, l1=0), targets(kind), prompts)
+    result = evaluated(overfit(tmp_path, cache, 50, arch=arch, l1=0), targets(kind), prompts)
     assert result.lossless and result.acceptance_length > 0.93 * (5 if arch == "dspark" else 4)

@@ -6,13 +6,11 @@ command then finishes the job.
 
 import os
 import shutil
-from functools import cache as remembered
 
 import pytest
 
 from dflash_pipeline.api import UserError
 from dflash_pipeline.common.cache import keys
-from dflash_pipeline.extract.fill import calibration
 from dflash_pipeline.extract.fill.joined import JoinedTarget
 from support.chats import chats, write_rows
 from support.commands import extract_to
@@ -32,10 +30,8 @@ def extract(tmp_path_factory):
     data = write_rows(inputs / "chats.jsonl", chats(9, longest=10))
     options = {"layers": "1,3", "top_k": 4, "max_length": 128, "shard_tokens": 128}
     loaded = JoinedTarget.load(str(target), ["cpu"], [1, 3], compile=False)
-    levels = remembered(calibration.lloyd_max)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(JoinedTarget, "load", lambda *_: loaded)
-        patch.setattr(calibration, "lloyd_max", lambda bits: levels(bits).clone())
         yield lambda folder, **more: extract_to(folder, target, data, **options | more)
 
 

@@ -1,4 +1,8 @@
+import ctypes
+import gc
+import logging
 import os
+import platform
 import sys
 from functools import cache as remembered
 
@@ -12,15 +16,36 @@ import torch
 from support import PEERS
 from support.chats import chats, write_rows
 from support.commands import extract_to, train_to
+from support.fork_server import fork_workers
 from support.runs import AS_THE_FIXTURE
 from support.targets import make_target
 
 sys.path.append(str(PEERS))
 
+# pytest gives its handlers to every logger that does not propagate. With one here, torch prints each graph it traces.
+logging.getLogger("torch.__trace").propagate = True
+
+# glibc would give each pack's logits back to the system, and fetching their pages again takes a third of a large step.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 512 << 20)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection of garbage walks through all that has been imported
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """The workers of commands that run in this process start without the seconds that the imports take."""
+    fork_workers(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="session")

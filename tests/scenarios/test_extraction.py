@@ -11,8 +11,10 @@ from support.results import files_of
 from support.targets import make_target
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("dense", 5), ("hybrid", 2)])
-def test_several_workers_give_the_same_features(tmp_path, targets, data, kind, workers):
+@pytest.mark.parametrize(("kind", "workers", "forks"), [("dense", 5, True), ("hybrid", 2, False)])
+def test_several_workers_give_the_same_features(tmp_path, targets, data, request, kind, workers, forks):
+    if forks:
+        request.getfixturevalue("forked_workers")
     extract_to(tmp_path, targets(kind), data, codec="bf16", devices=",".join(["cpu"] * workers))
     assert_equals_solo_passes(tmp_path, targets(kind))
 

@@ -69,7 +69,7 @@ def test_no_worker_outlives_a_kill_and_a_second_command_is_kept_out(tmp_path, ca
     assert files_of(folder) == files_of(cache)
 
 
-def test_a_slow_worker_holds_up_no_shard_but_its_own(tmp_path, cache, target, data, monkeypatch):
+def test_a_slow_worker_holds_up_no_shard_but_its_own(tmp_path, cache, target, data, monkeypatch, forked_workers):
     """Two workers resume what one began. The slow one waits until the other has filled every other shard."""
     folder = shutil.copytree(cache, tmp_path / "cache")
     begun = FeatureCache.open(folder)

@@ -1,7 +1,6 @@
 """`regenerate` through a kill, and against a real server."""
 
 import signal
-import subprocess
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import pytest
 
 from dflash_pipeline.api import UserError
 from support.chats import write_rows
+from support.fork_server import Fork
 from support.forks import exit_code, forked
 from support.mishaps import kill_after_regenerated_row
 from support.processes import free_port, wait_until
@@ -40,10 +40,11 @@ def test_a_kill_loses_and_doubles_nothing(tmp_path, target):
 def transformers_serve(target):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    command = [Path(sys.executable).with_name("transformers"), "serve", target]
+    command = [sys.executable, Path(sys.executable).with_name("transformers"), "serve", target]
     command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    server = Fork(command)
 
-    with subprocess.Popen(command) as server, httpx.Client() as client:
+    with httpx.Client() as client:
 
         def is_up():
             try:
@@ -56,6 +57,7 @@ def transformers_serve(target):
             yield f"{url}/v1"
         finally:
             server.kill()
+            server.wait()
 
 
 def test_transformers_serve_gives_the_same_answers_as_the_target_in_process(tmp_path, target):

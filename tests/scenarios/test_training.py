@@ -3,7 +3,6 @@
 import itertools
 import re
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -19,7 +18,8 @@ from dflash_pipeline.train.data import extractor
 from dflash_pipeline.train.run.status import run_status
 from support.chats import chats, read_rows, write_rows
 from support.commands import TINY_RUN, dflash, extract_to, train_command, train_to
-from support.processes import finish, start, two_nodes, wait_until
+from support.fork_server import Fork
+from support.processes import finish, start_forked, two_nodes, wait_until
 from support.results import assert_same_weights, steps_logged
 from support.runs import AS_THE_FIXTURE
 from support.targets import make_target
@@ -37,7 +37,8 @@ def test_three_runs_share_a_read_only_cache_after_the_target_and_data_are_gone(t
         path.chmod(0o555)
     before = {path: path.stat().st_mtime_ns for path in paths}  # root may write anyway, so look
     recipes = [{"optimizer": "adamw"}, {"block_size": 8, "draft_layers": 1}, {"arch": "dflash2", "seed": 1}]
-    for process in [start(*train_command(tmp_path / f"run{n}", cache, steps=5, **r)) for n, r in enumerate(recipes)]:
+    commands = [train_command(tmp_path / f"run{n}", cache, steps=5, **recipe) for n, recipe in enumerate(recipes)]
+    for process in [start_forked(*command) for command in commands]:
         assert "vllm serve" in finish(process)
     assert len({(tmp_path / f"run{n}/drafter/model.safetensors").read_bytes() for n in range(3)}) == 3
     assert before == {path: path.stat().st_mtime_ns for path in [cache, *cache.rglob("*")]}
@@ -67,7 +68,7 @@ def test_following_an_extraction_gives_the_same_drafter(tmp_path, target, data, 
     write = Filler._write
     with log.open("w") as file:
         command = train_command(tmp_path / "run", cache, follow=True, **AS_THE_FIXTURE)
-        follower = subprocess.Popen([sys.executable, "-m", "dflash_pipeline", *map(str, command)], stderr=file)
+        follower = Fork([sys.executable, "-m", "dflash_pipeline", *command], stderr=file)
     wait_until(lambda: "to plan and calibrate" in log.read_text(), follower)
 
     def held_back(self, shard, *arguments):

@@ -1,41 +1,27 @@
-"""Commands as real processes that start at once, because they are forked from one that has done the imports."""
+"""Commands as forked processes, with a mishap prepared in them."""
 
-import multiprocessing
-import os
+import pickle
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
-FORKS = multiprocessing.get_context("forkserver")
-SLOW_IMPORTS = [
-    "dflash_pipeline.extract.command",
-    "dflash_pipeline.extract.regenerate.command",
-    "transformers.models.qwen3.modeling_qwen3",
-]
+from .fork_server import Fork
+
 TIMEOUT_SECONDS = 300
 
 
 @contextmanager
 def forked(arguments, prepare, log=None):
     """`prepare` runs before the command, in its process, and must pickle. `log` is a file for its stderr."""
-    FORKS.set_forkserver_preload(SLOW_IMPORTS)
-    process = FORKS.Process(target=_run, args=(list(map(str, arguments)), prepare, log))
-    process.start()
+    script = f"import pickle; pickle.loads({pickle.dumps(prepare)})()"
+    command = [sys.executable, "-c", f"{script}\nfrom dflash_pipeline.cli.main import main; main()", *arguments]
+    with open(log, "a") if log else nullcontext() as stderr:
+        process = Fork(command, stderr=stderr)
     try:
         yield process
     finally:
         process.kill()
-        process.join()
+        process.wait()
 
 
 def exit_code(process):
-    process.join(TIMEOUT_SECONDS)
-    return process.exitcode
-
-
-def _run(arguments, prepare, log):
-    from dflash_pipeline.cli.main import main
-
-    if log:
-        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
-    prepare()
-    main(arguments)
+    return process.poll(TIMEOUT_SECONDS)

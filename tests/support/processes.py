@@ -8,17 +8,29 @@ import time
 
 import psutil
 
+from .fork_server import Fork
+
 
 def start(*arguments, launcher=(), script=None, program=None, **options):
     """`script` runs before the command, in its process. `program` is a Python file to run in the command's place."""
+    command = _command(arguments, launcher, script, program)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def start_forked(*arguments, launcher=(), script=None, program=None, **options):
+    """Like `start`, without the seconds that the imports take. The command's workers are forks too."""
+    command = _command(arguments, launcher, script, program)
+    return Fork(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def _command(arguments, launcher, script, program):
     if script:
         entry = ["-c", f"{script}\nfrom dflash_pipeline.cli.main import main; main()"]
     elif program:
         entry = [program]
     else:
         entry = ["-m", "dflash_pipeline"]
-    command = [sys.executable, *launcher, *entry, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return [sys.executable, *launcher, *entry, *map(str, arguments)]
 
 
 def finish(process, code=0, timeout=300):
@@ -32,11 +44,11 @@ def finish(process, code=0, timeout=300):
 
 
 def two_nodes(*arguments, **options):
-    """Runs the command under two torchrun agents that meet on loopback."""
+    """Runs the command under two torchrun agents that meet on loopback. They start fresh interpreters."""
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launchers = [["-m", "torch.distributed.run", *meeting, f"--node-rank={node}"] for node in range(2)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
-    nodes = [start(*arguments, launcher=launcher, env=environment, **options) for launcher in launchers]
+    nodes = [start_forked(*arguments, launcher=launcher, env=environment, **options) for launcher in launchers]
     return [finish(node) for node in nodes]
 
 
@@ -67,6 +79,8 @@ def wait_until(condition, process=None, timeout=240):
 
 
 def workers_of(process):
+    if isinstance(process, Fork):
+        return process.later_forks()
     return psutil.Process(process.pid).children(recursive=True)
 
 

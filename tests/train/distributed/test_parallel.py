@@ -12,8 +12,10 @@ from support.results import last_tensors, relative_error
     [{"batch_packs": 5}, {"batch_packs": 2, "arch": "dspark"}, {"batch_packs": 4, "fsdp": True, "arch": "dflash2"}],
     ids=str,
 )
-def test_three_processes_compute_the_gradient_that_one_does(tmp_path, cache, options):
+def test_three_processes_compute_the_gradient_that_one_does(tmp_path, cache, request, options):
     """Momentum is a sum of the gradients. With two packs a step, one rank has nothing to do."""
+    if "fsdp" not in options:  # one case has fresh interpreters, as users do, each with its own order of sets
+        request.getfixturevalue("forked_workers")
     options = options | {"steps": 3, "save_every": 1, "lr": 1e-4}
     train_to(tmp_path / "one", cache, **options | {"fsdp": False})
     train_to(tmp_path / "three", cache, devices="cpu,cpu,cpu", **options)
@@ -30,7 +32,7 @@ def test_three_processes_compute_the_gradient_that_one_does(tmp_path, cache, opt
 
 
 @pytest.mark.parametrize(("fsdp", "world"), [(False, 1), (True, 1), (False, 2), (True, 2)])
-def test_a_parameter_gets_gradient_only_from_the_packs_that_used_it(fsdp, world):
+def test_a_parameter_gets_gradient_only_from_the_packs_that_used_it(forked_workers, fsdp, world):
     """Each list holds a step's packs for one rank: whether each uses the optional weight."""
     steps = [
         ([True, True], [True, True]),

@@ -16,7 +16,7 @@ from dflash_pipeline.train.data import extractor
 from dflash_pipeline.train.data.pack import PackReader
 from support.buckets import s3_folder
 from support.commands import dflash, extract_command, extract_to, train_command, train_to
-from support.processes import finish, start, wait_until
+from support.processes import finish, start_forked, wait_until
 from support.results import assert_same_weights, flip_bit, steps_logged
 from support.rolling import CAP, sizes_watched
 
@@ -118,8 +118,8 @@ def test_it_rolls_in_a_bucket(tmp_path, target, data):
 
 def test_two_runs_train_from_one_pass_of_several_workers(tmp_path, rolled, target, data):
     cache = tmp_path / "cache"
-    extraction = start(*extract_command(cache, target, data), "--rolling", CAP, "--devices", "cpu,cpu")
-    other = start(*train_command(tmp_path / "two", cache, **RUN, devices="cpu,cpu"))
+    extraction = start_forked(*extract_command(cache, target, data), "--rolling", CAP, "--devices", "cpu,cpu")
+    other = start_forked(*train_command(tmp_path / "two", cache, **RUN, devices="cpu,cpu"))
     try:
         with sizes_watched(cache) as sizes:
             wait_until(lambda: steps_logged(tmp_path / "two") > 0, other)
@@ -142,7 +142,7 @@ def test_kills_of_either_side_at_random_points_change_nothing(tmp_path, rolled, 
         train_command(run, cache, **RUN),
     ]
     rng = random.Random(KILLS)
-    processes = [start(*command) for command in commands]
+    processes = [start_forked(*command) for command in commands]
     try:
         with sizes_watched(cache) as sizes:
             for kill, step in enumerate(sorted(rng.sample(range(1, rolled.steps - 8), KILLS))):
@@ -151,7 +151,7 @@ def test_kills_of_either_side_at_random_points_change_nothing(tmp_path, rolled, 
                 time.sleep(rng.random() * 0.3)
                 processes[side].kill()
                 processes[side].communicate()
-                processes[side] = start(*commands[side])
+                processes[side] = start_forked(*commands[side])
             finish(processes[1])
     finally:
         for process in processes:

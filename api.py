@@ -2,6 +2,8 @@
 
 from dflash_pipeline.cli.demo import demo
 from dflash_pipeline.cli.doctor import Diagnosis, doctor
+from dflash_pipeline.cli.job.command import JobResult, run
+from dflash_pipeline.cli.job.settings import JobSettings
 from dflash_pipeline.cli.status import Overview, status
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.summary import CacheSummary, inspect
@@ -24,6 +26,8 @@ __all__ = [
     "Exported",
     "ExtractSettings",
     "FeatureCache",
+    "JobResult",
+    "JobSettings",
     "Overview",
     "RegenerateSettings",
     "Regenerated",
@@ -38,6 +42,7 @@ __all__ = [
     "extract",
     "inspect",
     "regenerate",
+    "run",
     "status",
     "train",
 ]

@@ -6,6 +6,7 @@ import math
 import re
 import tomllib
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import click
@@ -16,45 +17,62 @@ from dflash_pipeline.common.errors import UserError
 MAX_CONFIG_BYTES = 1 << 20
 # A key of over 100 dotted parts, for which tomllib's time and memory grow with the square of their number.
 ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
-SET_BY = "dflash.set_by"  # in the context's `meta`: for each option, the place of the last file that sets it
+TABLES = "dflash.tables"  # in the context's `meta`: a _Table for each command that has one
+
+
+@dataclass
+class _Table:
+    values: dict[str, Any] = field(default_factory=dict)
+    set_by: dict[str, float] = field(default_factory=dict)  # for each option, the place of the last file that sets it
 
 
 def load_configs(context: click.Context, paths: Sequence[str]) -> None:
     """A key of a later file replaces the same key of an earlier one."""
-    context.default_map = {}
-    context.meta[SET_BY] = {}
+    tables: dict[str, _Table] = {}
     for place, path in enumerate(paths):
         try:
-            values = _own_values(path, context)
+            found = _checked_tables(path, context)
         except RecursionError:
             raise UserError(f"The config {path} is nested too deeply.") from None
-        context.default_map.update(values)
-        context.meta[SET_BY].update(dict.fromkeys(values, place))
+        for name, values in found.items():
+            table = tables.setdefault(name, _Table())
+            table.values.update(values)
+            table.set_by.update(dict.fromkeys(values, place))
+    context.meta[TABLES] = tables
+    context.default_map = tables.get(str(context.command.name), _Table()).values
 
 
 def without_overruled(values: dict[str, Any], *alternatives: str) -> dict[str, Any]:
     """Of options that exclude each other, a flag replaces what the configs give, and a later config an earlier one."""
     context = click.get_current_context()
-    set_by = context.meta.get(SET_BY, {})
-    precedence = {name: set_by[name] for name in alternatives if name in set_by}
+    set_by = dict(context.meta.get(TABLES, {}).get(context.command.name, _Table()).set_by)
     for name in alternatives:
         if context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
-            precedence[name] = math.inf
+            set_by[name] = math.inf
+    return _with_latest(values, set_by, alternatives)
+
+
+def merged_table(command: str, *alternatives: str) -> dict[str, Any] | None:
+    """What the configs give another command than the running one. None if they have no table for it."""
+    table = click.get_current_context().meta.get(TABLES, {}).get(command)
+    return None if table is None else _with_latest(table.values, table.set_by, alternatives)
+
+
+def _with_latest(values: dict[str, Any], set_by: dict[str, float], alternatives: Sequence[str]) -> dict[str, Any]:
+    precedence = {name: set_by[name] for name in alternatives if name in set_by}
     overruled = [name for name, own in precedence.items() if own < max(precedence.values())]
     return {name: value for name, value in values.items() if name not in overruled}
 
 
-def _own_values(path: str, context: click.Context) -> dict[str, Any]:
-    """Those of the running command. Checks every table, so that a slip in [train] shows before days of extraction."""
+def _checked_tables(path: str, context: click.Context) -> dict[str, dict[str, Any]]:
+    """Checks every table, so that a slip in [train] shows before days of extraction."""
     commands = cast(click.Group, context.find_root().command).commands
-    own_values = {}
+    tables = {}
     for name, table in _read_tables(path).items():
         if name not in commands or not isinstance(table, dict):
             raise UserError(f"{path}: {name} is not the table of a command.{_suggestion(name, commands)}")
-        values = _table_values(f"{path}, [{name}]", table, commands[name], context)
-        if commands[name] is context.command:
-            own_values = values
-    return own_values
+        tables[name] = _table_values(f"{path}, [{name}]", table, commands[name], context)
+    return tables
 
 
 def _read_tables(path: str) -> dict[str, Any]:

@@ -82,6 +82,20 @@ def demo(out: str, devices: str | None, as_json: bool) -> None:
 
 
 @main.command()
+@click.option("--dry-run", is_flag=True, help="Say what the job will take in disk, memory and time, and keep nothing.")
+@common_options
+def run(dry_run: bool, as_json: bool) -> None:
+    """Do the whole job that --config describes: regenerate, extract and train, evaluate."""
+    from .job.tables import job_from_configs
+
+    settings = job_from_configs(dry_run)
+    from .job.command import run
+    from .job.show import job
+
+    answer(lambda: run(settings), job, as_json)
+
+
+@main.command()
 @options_of(RegenerateSettings)
 @common_options
 def regenerate(as_json: bool, **values: Any) -> None:

@@ -1,12 +1,15 @@
 """What people read while a command runs. All of it goes to stderr."""
 
+import json
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import rich.filesize
 import rich.progress
@@ -15,6 +18,26 @@ from rich.console import Console
 from .printable import printable
 
 PLAIN_LINE_SECONDS = 30
+RELAY_VARIABLE = "DFLASH_RELAY_PROGRESS"  # `dflash run` sets it for its stages, whose progress it shows itself
+REPORT_MARK = "\x1e"  # no message has it, since they are all printable
+REPORT_SECONDS = 0.5
+
+
+class Report(NamedTuple):
+    """Progress on its way to another process, as a line of stderr."""
+
+    title: str
+    done: int
+    total: int | None
+    text: str
+
+
+def split_report(line: str) -> tuple[str, Report | None]:
+    """The message in a line, and the report that ends it. Several processes may be writing at once."""
+    message, _, data = line.partition(REPORT_MARK)
+    with suppress(ValueError, TypeError):
+        return message, Report(*json.loads(data))
+    return line, None
 
 
 def say(message: str) -> None:
@@ -56,9 +79,14 @@ class Progress:
         parts = [self._count(done), note, self._time_left(done)]
         text = ", ".join(part for part in parts if part)
         self.bar.update(self.task, total=self.total, completed=done, description=printable(text))
-        line_is_due = done == self.total or time.monotonic() - self.last_line > PLAIN_LINE_SECONDS
+        is_relayed = RELAY_VARIABLE in os.environ
+        period = REPORT_SECONDS if is_relayed else PLAIN_LINE_SECONDS
+        line_is_due = done == self.total or time.monotonic() - self.last_line > period
         if self.plain_lines and line_is_due:
-            say(f"{self.title}: {text}")
+            if is_relayed:
+                sys.stderr.write(f"{REPORT_MARK}{json.dumps(Report(self.title, int(done), self.total, text))}\n")
+            else:
+                say(f"{self.title}: {text}")
             self.last_line = time.monotonic()
 
     def _count(self, done: int) -> str:

@@ -54,10 +54,7 @@ class _Start(NamedTuple):
 def train(settings: TrainSettings) -> Trained:
     """Trains, or resumes, the run in `settings.out`, and exports its drafter."""
     groups = device_groups(settings.devices)
-    if settings.precision == "fp8":
-        require_fp8([group[0] for group in groups])
-    if settings.wandb and not find_spec("wandb"):
-        raise UserError("--wandb needs the wandb package: install dflash-pipeline[wandb].")
+    require_machine(settings, [group[0] for group in groups])
     if settings.dry_run:
         spec = from_leader(lambda: _resolve_dry_run(settings))
         return Trained(spec.schedule.steps, forecast=run_workers(forecast, groups, spec)[0])
@@ -71,6 +68,13 @@ def train(settings: TrainSettings) -> Trained:
             return Trained(spec.schedule.steps)
         _require_sound_end(spec)
         return Trained(spec.schedule.steps, export(spec.out, spec.out / RUNS_DRAFTER, pick=settings.pick))
+
+
+def require_machine(settings: TrainSettings, devices: list[str]) -> None:
+    if settings.precision == "fp8":
+        require_fp8(devices)
+    if settings.wandb and not find_spec("wandb"):
+        raise UserError("--wandb needs the wandb package: install dflash-pipeline[wandb].")
 
 
 def _resolve_dry_run(settings: TrainSettings) -> RunSpec:

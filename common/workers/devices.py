@@ -10,7 +10,7 @@ from dflash_pipeline.common.errors import UserError
 MAX_DEVICES = 256  # on one machine
 
 
-def parse_devices(spec: str | None) -> list[str]:
+def parse_devices(spec: str | None, must_exist: bool = True) -> list[str]:
     visible = torch.cuda.device_count()
     if spec is None:
         return [f"cuda:{number}" for number in range(visible)] or ["cpu"]
@@ -22,7 +22,7 @@ def parse_devices(spec: str | None) -> list[str]:
     numbers = [number for part in parts for number in _gpu_numbers(part, spec)]
     if len(set(numbers)) < len(numbers):
         raise UserError(f"--devices {spec} names a GPU twice.")
-    if max(numbers) >= visible:
+    if must_exist and max(numbers) >= visible:
         raise UserError(
             f"--devices {spec} asks for GPU {max(numbers)}, but PyTorch sees {visible} GPUs. "
             "Choose others, or --devices cpu; `dflash doctor` lists them."

@@ -172,11 +172,11 @@ def _receive(child: _Child) -> Any:
     try:
         return child.pipe.recv()
     except (EOFError, OSError):
-        cause = _cause_of_death(child.process.wait())
+        cause = cause_of_death(child.process.wait())
         raise UserError(f"The worker of rank {child.rank} {cause}. Run the same command to resume.") from None
 
 
-def _cause_of_death(status: int) -> str:
+def cause_of_death(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed by SIGKILL (out of host memory, perhaps)"
     if status < 0:

@@ -51,7 +51,7 @@ class JoinedTarget:
     def load(cls, target: str, devices: Sequence[str], layers: Sequence[int], compile: bool) -> "JoinedTarget":
         config = load_config(target)
         options = {}
-        if config.model_type in JOINED_TYPES and not getattr(config, "sliding_window", None):
+        if can_join(config):
             options["attn_implementation"] = ATTENTION
         on_one_gpu = len(devices) == 1 and devices[0] != "cpu"
         return cls(load_model(target, devices, **options), layers, compile and on_one_gpu)
@@ -77,6 +77,10 @@ class JoinedTarget:
             mixer.forward = MethodType(delta_net.joined_forward, mixer)
         if mixers and self.device.type == "cuda" and not delta_net.has_fast_kernel():
             say("This target's linear attention is many times faster with `pip install flash-linear-attention`.")
+
+
+def can_join(config: Any) -> bool:
+    return config.model_type in JOINED_TYPES and not getattr(config, "sliding_window", None)
 
 
 def _compiled_for_any_length(forward: Callable) -> Callable:

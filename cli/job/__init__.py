@@ -1,0 +1,1 @@
+"""`dflash run`: a whole job, with each stage in a process of its own."""

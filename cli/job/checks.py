@@ -1,0 +1,100 @@
+"""What is refused before anything is spent: contradictions, and what a late stage would refuse."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.data.resolve import load_template, open_reader
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.target.config import load_config
+from dflash_pipeline.common.target.hub import pinned
+from dflash_pipeline.common.workers.ranks import launched
+from dflash_pipeline.train.choose_drafter import choose_drafter
+from dflash_pipeline.train.command import require_machine
+from dflash_pipeline.train.model.provenance import RUNS_DRAFTER
+from dflash_pipeline.train.model.saved import SavedDrafter
+from dflash_pipeline.train.run.folder import require_run_or_room
+
+from .layout import Layout, are_here
+from .settings import JobSettings
+
+
+def refuse_contradictions(job: JobSettings) -> None:
+    """From the settings alone."""
+    if launched():
+        raise UserError("`dflash run` works on one machine. Under torchrun, start `extract` and `train` themselves.")
+    for table, settings in (("extract", job.extract), ("train", job.train)):
+        if settings.dry_run:
+            raise UserError(f"[{table}] has dry-run, which would leave the job undone. Use `dflash run --dry-run`.")
+    if job.regenerate and not _reaches(job.extract.data, job.regenerate.out):
+        raise UserError(f"[extract] data leaves out {job.regenerate.out}, which [regenerate] writes.")
+    if place(job.extract.cache) not in map(place, job.train.cache):
+        raise UserError(f"[train] cache leaves out {job.extract.cache}, which [extract] fills.")
+    if Path(place(job.train.out)).is_relative_to(place(job.extract.cache)):
+        raise UserError("[train] out lies within [extract] cache. Give each a folder of its own.")
+    holds_out_nothing = not job.extract.val_fraction or not job.extract.val_tokens
+    if job.train.init and job.train.pick == "best" and holds_out_nothing and len(job.train.cache) == 1:
+        raise UserError("[train] init needs held-out samples to pick the best checkpoint, and [extract] keeps none.")
+    if job.eval is None:
+        return
+    own = {place(job.train.out), place(Path(job.train.out) / RUNS_DRAFTER)}
+    if not own & set(map(place, job.eval.drafter)):
+        raise UserError(f"[eval] drafter leaves out {Path(job.train.out) / RUNS_DRAFTER}, which [train] exports.")
+    if holds_out_nothing and job.eval.cache and place(job.eval.cache) == place(job.extract.cache):
+        raise UserError("[eval] takes the prompts that the cache holds out, and [extract] keeps none. Give it data.")
+
+
+def refuse_late_failures(job: JobSettings, layout: Layout, manifest: Manifest) -> None:
+    """`manifest` is the cache's, or a sketch of it. Which weights --init was trained for shows only later."""
+    with blaming("train"):
+        if are_here(layout.train_alone):
+            require_machine(job.train, layout.train_alone)
+        require_run_or_room(Path(job.train.out))
+        init = SavedDrafter.open(job.train.init) if job.train.init else None
+        drafter = choose_drafter(replace(job.train, retarget=True), init, manifest)
+    if job.eval is None:
+        return
+    with blaming("eval"):
+        config = load_config(pinned(str(job.eval.target), job.eval.revision))
+        drafter.require_target(config.to_dict(), "The job's drafter")
+        if (job.eval.draft_tokens or 0) > drafter.draft_tokens:
+            raise UserError(f"draft-tokens is more than the {drafter.draft_tokens} that the job's drafter drafts.")
+        is_written_later = job.regenerate and _reaches(job.eval.data, job.regenerate.out)
+        if job.eval.data and not is_written_later:
+            open_reader(job.eval, load_template(job.eval), config.vocab_size)
+        for other in job.eval.drafter:
+            if not Path(place(other)).is_relative_to(place(job.train.out)):
+                SavedDrafter.open(other).config.require_target(config.to_dict(), str(other))
+
+
+def place(location: Any) -> str:
+    """The same for every spelling of a path or a URL."""
+    text = os.fspath(location).removeprefix("file://")
+    if "://" in text:
+        return text.rstrip("/")
+    return os.path.realpath(os.path.expanduser(text))
+
+
+def covers(source: Any, path: Any) -> bool:
+    """Whether a file, a folder or a glob will take in that file, once it exists."""
+    if not isinstance(source, str):
+        return False
+    file = Path(place(path))
+    return file.is_relative_to(place(source)) or fnmatch(str(file), place(source).replace("**/", "*"))
+
+
+def _reaches(data: Iterable[Any], path: Any) -> bool:
+    return any(covers(source, path) for source in data)
+
+
+@contextmanager
+def blaming(table: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"[{table}]: {error}") from None

@@ -1,0 +1,104 @@
+"""A job's sizes and counts: all that follows from its settings and its data, whatever the machine's speed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dflash_pipeline.common.cache import FeatureCache, keys
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.data.resolve import load_template, open_reader
+from dflash_pipeline.common.storage.store import open_store
+from dflash_pipeline.extract.cost.answers import AssumedAnswers, is_all_answered
+from dflash_pipeline.extract.cost.figures import Extractor
+from dflash_pipeline.extract.cost.outline import CacheOutline
+from dflash_pipeline.extract.cost.target_size import TargetSize
+from dflash_pipeline.extract.plan.sizes import learned_directions
+from dflash_pipeline.train.cost.command import outline_run
+from dflash_pipeline.train.cost.figures import Trainers
+from dflash_pipeline.train.cost.outline import RunOutline
+from dflash_pipeline.train.run.spec import Arithmetic
+
+from ..checks import blaming, covers, place
+from ..layout import Layout
+from ..request import Intent
+from ..settings import JobSettings
+
+
+@dataclass(frozen=True)
+class JobOutline:
+    job: JobSettings
+    layout: Layout
+    answers: AssumedAnswers | None  # while `regenerate` has work left
+    cache: CacheOutline
+    target: TargetSize
+    extractor: Extractor
+    run: RunOutline
+    trainers: Trainers  # as training starts
+    eval_prompts: int
+
+    @property
+    def extraction_flops(self) -> float:
+        return self.target.flops(self.cache.read_lengths, self.cache.corpus.counts.answer_tokens)
+
+    @property
+    def extractors(self) -> int:
+        return len(self.layout.extract) // len(self.extractor.devices)
+
+
+def outline_job(job: JobSettings, layout: Layout, intent: Intent) -> JobOutline:
+    answers = _assumed_answers(job, intent)
+    with blaming("extract"):
+        cache = CacheOutline.of(intent.with_answers(answers))
+        target = TargetSize.of(intent.request.target_config)
+    with blaming("train"):
+        planned = cache.as_cache(open_store(job.extract.cache))
+        caches = [
+            planned if place(url) == place(job.extract.cache) else FeatureCache.open(url) for url in job.train.cache
+        ]
+        run = outline_run(job.train, caches, _coefficients(caches[0].manifest))
+
+    decoding_batches = {1} if job.eval else set()
+    if job.regenerate and answers and layout.regenerate:
+        decoding_batches.add(job.regenerate.batch_size)
+    group = layout.extract[: job.extract.gpus_per_target]
+    extractor = Extractor(group, job.extract.batch_tokens, job.extract.compile, tuple(decoding_batches))
+    train = job.train
+    trainers = Trainers(
+        devices=layout.train if layout.together else layout.train_alone,
+        arithmetic=Arithmetic(train.precision, train.head_gradient == "sparse", train.feature_scaling, train.fsdp),
+        frozen_weights=target.frozen,
+        entry_bytes=max(one.manifest.entry_bytes(keys.TRAINING) for one in caches),
+    )
+    return JobOutline(job, layout, answers, cache, target, extractor, run, trainers, _eval_prompts(job, planned))
+
+
+def _assumed_answers(job: JobSettings, intent: Intent) -> AssumedAnswers | None:
+    if job.regenerate is None:
+        return None
+    out = Path(job.regenerate.out)
+    with blaming("regenerate"):
+        questions = open_reader(job.regenerate, load_template(job.regenerate), intent.request.reader.vocabulary)
+        others = [source for source in questions.sources if place(source.name) != place(out)]
+        questions = replace(questions, sources=others)
+        if is_all_answered(questions, out):
+            return None
+        return AssumedAnswers.of(questions, out, job.regenerate.max_new_tokens)
+
+
+def _eval_prompts(job: JobSettings, planned: FeatureCache) -> int:
+    settings = job.eval
+    if settings is None:
+        return 0
+    with blaming("eval"):
+        if settings.cache:
+            is_planned = place(settings.cache) == place(job.extract.cache)
+            count = len((planned if is_planned else FeatureCache.open(settings.cache)).held_out_samples)
+        elif job.regenerate and any(covers(source, job.regenerate.out) for source in settings.data):
+            count = planned.manifest.counts["rows"]
+        else:
+            reader = open_reader(settings, load_template(settings), planned.manifest.target_config["vocab_size"])
+            return sum(1 for _ in reader.rows())
+    return len(range(count)[settings.skip :][: settings.limit])
+
+
+def _coefficients(manifest: Manifest) -> int | None:
+    return None if manifest.bits is None else learned_directions(manifest.feature_shape.width, manifest.bits)

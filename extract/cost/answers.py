@@ -1,0 +1,121 @@
+"""Stand-ins for the answers that `regenerate` has yet to write."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
+from pathlib import Path
+
+from dflash_pipeline.common.data.columns import Renames
+from dflash_pipeline.common.data.containers.content import Found
+from dflash_pipeline.common.data.conversation import Conversation, Message
+from dflash_pipeline.common.data.reader import Reader, Row
+from dflash_pipeline.common.data.sources import FileSource
+from dflash_pipeline.common.errors import RowError
+from dflash_pipeline.common.storage import files
+from dflash_pipeline.extract.regenerate.dialogue import Dialogue
+from dflash_pipeline.extract.regenerate.output import Output, as_row
+
+ASSUMED_ANSWER_TOKENS = 1000  # of a prompt that has no answer
+LEAST_PILOT_ROWS = 20
+MOST_PILOT_ROWS = 5000
+CHARS_PER_TOKEN = 4
+FILLER = " the same old"
+
+
+@dataclass
+class Tally:
+    """Of the rows that have been given out, since the last pass began."""
+
+    bytes: int = 0  # in the output's file
+    answers: int = 0
+
+
+@dataclass(frozen=True)
+class AssumedAnswers:
+    """A source with the rows that `regenerate` will have written, as nearly as can be told."""
+
+    name: str
+    questions: Reader
+    pilot: list[Message]  # answers that the target has written already, if there are enough to go by
+    filler: str
+    max_new_tokens: int
+    tally: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def of(cls, questions: Reader, out: Path, max_new_tokens: int) -> "AssumedAnswers":
+        repeats = 100
+        tokens_each = len(questions.template.encode(FILLER * repeats)) / repeats
+        filler = FILLER * max(round(min(ASSUMED_ANSWER_TOKENS, max_new_tokens) / tokens_each), 1)
+        return cls(str(out), questions, _pilot_answers(questions, out), filler, max_new_tokens)
+
+    @property
+    def assumption(self) -> str:
+        if self.pilot:
+            return f"Answers are assumed to be like the {len(self.pilot):,} that {self.name} has so far."
+        return (
+            "The target's answers do not exist yet. Each is assumed to be as long as the data's own, or to have "
+            f"{min(ASSUMED_ANSWER_TOKENS, self.max_new_tokens):,} tokens where the data has none. Every figure scales "
+            "with that, so run `dflash regenerate` with --limit 1000 first, and this forecast goes by its answers."
+        )
+
+    def rows(self) -> Iterator[Found]:
+        self.tally.bytes = 0
+        self.tally.answers = 0
+        pilot = cycle(self.pilot)
+        line = 0
+        for row in self.questions.rows():
+            with suppress(RowError):  # `regenerate` will leave it out
+                text = self._line(row, self._answered(self.questions.conversation(row), pilot))
+                self.tally.bytes += len(text.encode(errors="replace")) + 1
+                line += 1
+                yield Found(line, text)
+
+    def fingerprint(self) -> str:
+        return "assumed"
+
+    def _answered(self, original: Conversation, pilot: Iterator[Message]) -> Conversation:
+        dialogue = Dialogue(original)
+        while dialogue.next_question():
+            asked = original.messages[len(original.messages) - len(dialogue.remaining) - 1]
+            answer = next(pilot, None) or self._as_long_as(asked)
+            dialogue.answer(replace(answer, tool_calls=dialogue.original_calls))
+            self.tally.answers += 1
+        return dialogue.so_far()
+
+    def _as_long_as(self, replaced: Message) -> Message:
+        """`replaced` is the question instead, if the data has no answer to it."""
+        if replaced.role != "assistant":
+            return Message("assistant", self.filler)
+        return replace(replaced, content=replaced.content[: CHARS_PER_TOKEN * self.max_new_tokens])
+
+    def _line(self, row: Row, conversation: Conversation) -> str:
+        origin = {"file": self.questions.sources[row.source].name, "line": row.line}
+        return json.dumps({"row": row.number} | as_row(conversation) | {"origin": origin}, ensure_ascii=False)
+
+
+def is_all_answered(questions: Reader, out: Path) -> bool:
+    output = Output(out)
+    if not output.has_rows():
+        return False
+    dealt_with = _lines(out) + (_lines(output.rejected_path) if files.exists(output.rejected_path) else 0)
+    return next(islice(questions.rows(), dealt_with, None), None) is None
+
+
+def _lines(path: Path) -> int:
+    return sum(bytes(piece).count(b"\n") for piece in files.stream(path))
+
+
+def _pilot_answers(questions: Reader, out: Path) -> list[Message]:
+    if not Output(out).has_rows():
+        return []
+    written = replace(questions, sources=[FileSource(str(out), "utf-8", Renames(()))], renames=Renames(()))
+    answers = []
+    rows = 0
+    for row in replace(written, skip=0, limit=MOST_PILOT_ROWS).rows():
+        with suppress(RowError):
+            messages = written.conversation(row).messages
+            answers += [message for message in messages if message.role == "assistant" and message.supervised]
+            rows += 1
+    return answers if rows >= LEAST_PILOT_ROWS else []

@@ -1,0 +1,106 @@
+"""What one extraction worker takes. Here it is computed, and rehearsal.py measures the same."""
+
+from dataclasses import dataclass
+
+from dflash_pipeline.common.cache.codecs import BF16_BYTES
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.extract.fill.calibration import calibration_tokens
+from dflash_pipeline.extract.fill.filler import BUFFERS
+from dflash_pipeline.extract.fill.source import HEAD_TOKENS
+from dflash_pipeline.extract.plan.sizes import FLOAT_BYTES
+
+from .outline import CacheOutline
+from .target_size import TargetSize
+
+SHARE_OF_THE_CARD = 0.83  # that extraction reaches, in docs/performance.md
+# Estimates.
+LAUNCH_SECONDS = 15.0
+WARM_UP_SECONDS = 45.0
+LIBRARIES_BYTES = 3 * 10**9
+EIGENVECTOR_MATRICES = 6  # as large as the one whose eigenvectors are sought
+EIGENVECTOR_FLOPS = 400  # times the cube of its width. They take 10 s at 25,600 features on an H200.
+DECODING_BYTES_PER_FLOP = 1 / 200  # how fast a card reads weights, against its arithmetic
+DECODING_SECONDS_PER_LAYER = 0.0005  # for launching kernels from transformers
+
+
+@dataclass(frozen=True)
+class ExtractionFigures:
+    launch_seconds: float  # until it reads the weights
+    warm_up_seconds: float
+    calibration_seconds: float
+    flops_per_second: float  # of the arithmetic that real tokens need
+    gpu_bytes: int
+    libraries_bytes: int  # of host memory, in any process that runs the target
+    host_bytes: int  # those included
+    calibrating_host_bytes: int  # what the one that writes the common files takes besides
+    decoding_seconds: dict[int, float]  # for a token of every prompt in a batch, by the batch's size
+    timed: bool
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """How a worker is set up."""
+
+    devices: list[str]
+    batch_tokens: int
+    compile: bool
+    decoding_batches: tuple[int, ...]  # the sizes with which other stages will decode
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.devices[0] != "cpu"
+
+
+def computed(outline: CacheOutline, size: TargetSize, extractor: Extractor, card_flops: float) -> ExtractionFigures:
+    """`card_flops` is what the device sustains on a large matrix product."""
+    manifest = outline.plan.manifest
+    rate = SHARE_OF_THE_CARD * card_flops
+    number_bytes = BF16_BYTES if extractor.on_gpu else FLOAT_BYTES
+    tokens = min(max(extractor.batch_tokens, int(outline.read_lengths.max())), int(outline.read_lengths.sum()))
+    weights_bytes = number_bytes * size.weights
+    own_weights = number_bytes * (size.frozen + (size.weights - size.frozen) // len(extractor.devices))
+    device_bytes = own_weights + _working_bytes(manifest, size, tokens, number_bytes)
+    host_bytes = LIBRARIES_BYTES + BUFFERS * outline.largest_shard_bytes
+    decoding = max(weights_bytes / (DECODING_BYTES_PER_FLOP * card_flops), DECODING_SECONDS_PER_LAYER * size.layers)
+    calibration_flops = (
+        2 * size.active * tokens_to_calibrate(outline) + EIGENVECTOR_FLOPS * _solved_width(manifest) ** 3
+    )
+    return ExtractionFigures(
+        launch_seconds=LAUNCH_SECONDS,
+        warm_up_seconds=WARM_UP_SECONDS,
+        calibration_seconds=calibration_flops / rate,
+        flops_per_second=rate,
+        gpu_bytes=device_bytes if extractor.on_gpu else 0,
+        libraries_bytes=LIBRARIES_BYTES,
+        host_bytes=host_bytes if extractor.on_gpu else host_bytes + device_bytes,
+        calibrating_host_bytes=3 * BF16_BYTES * size.frozen,  # the tensors, and two copies on their way to a file
+        decoding_seconds={batch: decoding + 2 * size.active * batch / rate for batch in extractor.decoding_batches},
+        timed=False,
+    )
+
+
+def tokens_to_calibrate(outline: CacheOutline) -> int:
+    manifest = outline.plan.manifest
+    if manifest.borrows_calibration:
+        return 0
+    return min(calibration_tokens(manifest.codec_of(), manifest.feature_shape, outline.tokens), outline.tokens)
+
+
+def _working_bytes(manifest: Manifest, size: TargetSize, tokens: int, number_bytes: int) -> int:
+    """Besides the weights: a batch's features, and the largest of a layer, the logits, encoding and calibrating."""
+    width = manifest.feature_shape.width
+    features = 2 * number_bytes * tokens * width  # the taps, and the same side by side
+    layer = number_bytes * tokens * (3 * size.mlp + 6 * size.hidden)
+    logits = 2 * number_bytes * min(HEAD_TOKENS, tokens) * size.vocabulary
+    encoding = 2 * FLOAT_BYTES * tokens * width
+    eigenvectors = EIGENVECTOR_MATRICES * FLOAT_BYTES * _solved_width(manifest) ** 2
+    products = FLOAT_BYTES * _solved_width(manifest) ** 2
+    return max(features + products + max(layer, logits, encoding), eigenvectors)
+
+
+def _solved_width(manifest: Manifest) -> int:
+    """Of the largest matrix whose eigenvectors calibration takes."""
+    codec = manifest.codec_of()
+    if manifest.borrows_calibration or not (codec.principal or codec.drops_directions):
+        return 0
+    return manifest.feature_shape.width if codec.drops_directions else manifest.feature_shape.hidden

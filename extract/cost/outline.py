@@ -1,0 +1,77 @@
+"""The plan of a cache that is not written, and of the other caches that the same data could make."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dflash_pipeline.common.cache import FeatureCache
+from dflash_pipeline.common.cache.codecs import LEARNED, LEARNED_BITS, learned_codec
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.common.data.counts import Counts
+from dflash_pipeline.common.storage.store import Store
+from dflash_pipeline.extract.plan.corpus import Corpus, read_corpus
+from dflash_pipeline.extract.plan.planner import capped, plans_by_codec
+from dflash_pipeline.extract.plan.request import Request
+from dflash_pipeline.extract.plan.sizes import Plan, choose_plan
+from dflash_pipeline.extract.plan.tokenizing import SAMPLE
+
+OFFERED_BITS = (LEARNED_BITS, LEARNED_BITS / 2)
+
+
+@dataclass(frozen=True)
+class CacheOutline:
+    request: Request
+    corpus: Corpus
+    plan: Plan  # under any cap
+    whole: Plan  # the same without one
+    planning_seconds: float
+
+    @classmethod
+    def of(cls, request: Request) -> "CacheOutline":
+        began = time.monotonic()
+        corpus = read_corpus(request.reader, request.sample_rules)
+        whole = choose_plan(plans_by_codec(request, corpus), request.codec, corpus.samples)
+        return cls(request, corpus, capped(whole, request, corpus), whole, time.monotonic() - began)
+
+    @property
+    def tokens(self) -> int:
+        return int(self.plan.index.lengths.sum())
+
+    @property
+    def read_lengths(self) -> np.ndarray:
+        """Of the samples as the target reads them."""
+        return self.plan.index.lengths
+
+    @property
+    def rolling_share(self) -> float:
+        """Of the tokens: those that every epoch extracts again."""
+        manifest = self.plan.manifest
+        shards = manifest.shards(self.plan.index)
+        return 1 - sum(shard.tokens for shard in manifest.staying(shards)) / self.tokens
+
+    @property
+    def largest_shard_bytes(self) -> int:
+        return max(shard.size for shard in self.plan.manifest.shards(self.plan.index))
+
+    def as_cache(self, store: Store) -> FeatureCache:
+        """One that answers from its manifest and its index, and has no files."""
+        cache = FeatureCache(store, self.plan.manifest)
+        cache.index = self.plan.index
+        return cache
+
+    def alternatives(self) -> list[Plan]:
+        """The whole cache under every codec that could be calibrated, if need be with a basis. Most faithful first."""
+        codecs = {name: codec for name, codec in self.request.codecs.items() if codec.bits is None}
+        codecs |= {f"{LEARNED} {bits}": learned_codec(bits) for bits in OFFERED_BITS}
+        plans = plans_by_codec(replace(self.request, codecs=codecs), self.corpus)
+        return [plan for plan in plans.values() if not plan.obstacle]
+
+
+def sketch(request: Request) -> Manifest:
+    """The manifest of a cache of one short sample, which reads no data. Its target and its taps are the real ones."""
+    samples = np.zeros(1, SAMPLE)
+    samples["length"] = 2
+    corpus = Corpus(samples, Counts(), [], np.zeros(request.reader.vocabulary, bool), [])
+    manifest = next(iter(plans_by_codec(request, corpus, heeds_sibling=False).values())).manifest
+    return replace(manifest, fingerprints={"target": "unread"})

@@ -1,0 +1,186 @@
+"""A few seconds of real extraction into a scratch cache: some of the data's rows, and random weights at the true shapes."""
+
+import time
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from dflash_pipeline.common.cache import FeatureCache, keys
+from dflash_pipeline.common.cache.shard import Shard
+from dflash_pipeline.common.data.containers.content import Found
+from dflash_pipeline.common.data.sources import ListSource
+from dflash_pipeline.common.errors import UserError
+from dflash_pipeline.common.storage.store import open_store
+from dflash_pipeline.common.workers.devices import compute_dtype
+from dflash_pipeline.common.workers.gauges import cached_compile_seconds, peak_gpu_bytes, peak_host_bytes, seconds_of
+from dflash_pipeline.extract.fill.batches import Batcher
+from dflash_pipeline.extract.fill.calibration import calibration_tokens
+from dflash_pipeline.extract.fill.common_files import Calibrating, write_common_files
+from dflash_pipeline.extract.fill.filler import Filler
+from dflash_pipeline.extract.fill.joined import ATTENTION, JoinedTarget, can_join
+from dflash_pipeline.extract.fill.soundness import Screening
+from dflash_pipeline.extract.fill.source import FeatureSource
+from dflash_pipeline.extract.mend import supply_calibration
+from dflash_pipeline.extract.plan.planner import plan_new_cache
+from dflash_pipeline.extract.plan.request import Request
+from dflash_pipeline.extract.plan.sizes import MIN_TOKENS_PER_FEATURE
+
+from .figures import ExtractionFigures, Extractor, tokens_to_calibrate
+from .outline import CacheOutline
+from .target_size import TargetSize
+
+SHARDS = 5  # the first warms up
+SECONDS = 6.0  # of filling, by the computed rate
+MOST_BYTES = 2 * 10**9
+HELD_OUT_SHARE = 0.1
+DECODED_PROMPT = 16
+DECODED_TOKENS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Weightless(Request):
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {"target": "random"} | self.data_fingerprints
+
+
+@dataclass(frozen=True)
+class Script:
+    """All that the rehearsal's process needs."""
+
+    request: Request
+    extractor: Extractor
+    size: TargetSize
+    largest_shard_bytes: int  # of the real cache, as are the tokens below
+    calibration_tokens: int
+
+
+def script(outline: CacheOutline, size: TargetSize, extractor: Extractor, tokens_per_second: float) -> Script:
+    request = outline.request
+    manifest = outline.plan.manifest
+    shard_tokens = manifest.shard_tokens[keys.TRAINING]
+    tokens = int(min(SECONDS * tokens_per_second, MOST_BYTES / manifest.entry_bytes(keys.TRAINING)))
+    if extractor.on_gpu:  # whose memory and speed show only on whole batches
+        tokens = max(tokens, SHARDS * min(extractor.batch_tokens, shard_tokens))
+    if manifest.codec_of().drops_directions:
+        tokens = max(tokens, 2 * MIN_TOKENS_PER_FEATURE * manifest.feature_shape.width)
+    rows = _some_rows(outline, tokens)
+    longest = int(outline.plan.index.lengths.max())
+    rules = request.placement_rules
+    changes: dict[str, Any] = {
+        "reader": replace(request.reader, sources=[ListSource("<rehearsal>", rows)], skip=0, limit=None),
+        "placement_rules": replace(
+            rules,
+            held_out_share=HELD_OUT_SHARE if manifest.validation_samples else 0,
+            held_out_tokens=min(rules.held_out_tokens, 2 * longest),
+            shard_tokens=max(min(tokens // SHARDS, shard_tokens), longest),
+        ),
+        "codec": next(name for name, codec in request.codecs.items() if codec == manifest.codec_of()),
+        "cap": None,
+    }
+    small = _Weightless(**{field.name: getattr(request, field.name) for field in fields(request)} | changes)
+    return Script(small, extractor, size, outline.largest_shard_bytes, tokens_to_calibrate(outline))
+
+
+def _some_rows(outline: CacheOutline, tokens: int) -> tuple[Found, ...]:
+    """Drawn evenly, with about that many tokens in all. The row of the longest sample is one, for its memory."""
+    samples = outline.corpus.samples
+    numbers, row_of_sample = np.unique(samples["row"], return_inverse=True)
+    order = np.random.default_rng(0).permutation(len(numbers))
+    tokens_so_far = np.cumsum(np.bincount(row_of_sample, samples["length"])[order])
+    chosen = set(numbers[order[: np.searchsorted(tokens_so_far, tokens) + 1]].tolist())
+    chosen.add(int(samples["row"][outline.plan.order[outline.read_lengths.argmax()]]))
+    return tuple(Found(row.line, row.content) for row in outline.request.reader.rows() if row.number in chosen)
+
+
+def rehearse(script: Script, url: str, started: float) -> ExtractionFigures:
+    """Leaves a complete cache at `url`. `started` is the Unix time at which this process was."""
+    try:
+        return _rehearse(script, url, launch_seconds=time.time() - started)
+    except torch.OutOfMemoryError:
+        raise UserError(f"{script.extractor.devices[0]} has too little free memory.") from None
+
+
+def _rehearse(script: Script, url: str, launch_seconds: float) -> ExtractionFigures:
+    request = script.request
+    extractor = script.extractor
+    device = torch.device(extractor.devices[0])
+    if extractor.on_gpu:
+        torch.cuda.set_device(device)
+    store = open_store(url)
+    with store.lock(keys.LOCK, "The scratch folder is in use."):
+        cache = FeatureCache(store, plan_new_cache(store, request))
+    supply_calibration(cache, request.like)
+
+    began = time.monotonic()
+    TargetSize.of(request.target_config)  # imports and builds the model's classes, as loading does
+    torch.empty(1, device=device)
+    launch_seconds += time.monotonic() - began
+    libraries_bytes = peak_host_bytes()
+    model = _random_model(request.target_config, device)
+    decoding_seconds = {batch: _decoding_seconds(model, batch) for batch in extractor.decoding_batches}
+    if can_join(request.target_config):
+        model.set_attn_implementation(ATTENTION)
+    source = FeatureSource(JoinedTarget(model, request.layers, extractor.compile and extractor.on_gpu))
+    batcher = Batcher(cache.index, extractor.batch_tokens, lambda: None)
+    screening = Screening(cache, source, max_share=0)
+    largest_bytes = max(script.largest_shard_bytes, *(shard.size for shard in cache.shards))
+    filler = Filler(cache, source, batcher, screening, largest_bytes)
+
+    first_samples = cache.training_samples[:2]
+    tokens = cache.planned_tokens(first_samples)
+    lengths = cache.index.lengths_of(first_samples).tolist()
+    warm_up_seconds = seconds_of(lambda: source.features_and_top_k(tokens, lengths, request.top_k), device)
+    compile_seconds = cached_compile_seconds()
+    host_bytes = peak_host_bytes()
+    calibrating = Calibrating(seed=0, basis_fc=request.basis.fc if request.basis else None)
+    calibration_seconds = seconds_of(lambda: write_common_files(cache, source, batcher, screening, calibrating), device)
+    calibration_seconds -= cached_compile_seconds() - compile_seconds
+
+    first_timed = sum(shard.array == keys.VALIDATION for shard in cache.shards) + 1
+    filler.fill(cache.shards[:first_timed], lambda _: None)
+    timed = cache.shards[first_timed:] or cache.shards[-1:]
+    rate = _flops(cache, timed, script.size) / seconds_of(lambda: filler.fill(timed, lambda _: None), device)
+
+    further_tokens = max(script.calibration_tokens - _calibrated_tokens(cache), 0)
+    return ExtractionFigures(
+        launch_seconds=launch_seconds,
+        warm_up_seconds=max(warm_up_seconds - compile_seconds, 0),
+        calibration_seconds=max(calibration_seconds, 0) + 2 * script.size.active * further_tokens / rate,
+        flops_per_second=rate,
+        gpu_bytes=peak_gpu_bytes(device),
+        libraries_bytes=libraries_bytes,
+        host_bytes=host_bytes,
+        calibrating_host_bytes=peak_host_bytes() - host_bytes,
+        decoding_seconds=decoding_seconds,
+        timed=True,
+    )
+
+
+def _random_model(config: Any, device: torch.device) -> Any:
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=compute_dtype(device))
+    return model.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def _decoding_seconds(model: Any, batch: int) -> float:
+    """For a token of each prompt. It runs before the layers are compiled, as in `regenerate` and `eval`."""
+    ids = torch.zeros(batch, DECODED_PROMPT, dtype=torch.long, device=model.device)
+    past = model(ids, use_cache=True, logits_to_keep=1).past_key_values
+    steps = [seconds_of(lambda: model(ids[:, :1], past_key_values=past), model.device) for _ in range(DECODED_TOKENS)]
+    return float(np.median(steps))
+
+
+def _flops(cache: FeatureCache, shards: list[Shard], size: TargetSize) -> float:
+    samples = range(shards[0].samples.start, shards[-1].samples.stop)
+    return size.flops(cache.index.lengths_of(samples), int(cache.planned_tokens(samples).mask.sum()))
+
+
+def _calibrated_tokens(cache: FeatureCache) -> int:
+    available = int(cache.index.lengths_of(cache.training_samples).sum())
+    return min(calibration_tokens(cache.manifest.codec_of(), cache.manifest.feature_shape, available), available)

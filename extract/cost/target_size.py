@@ -1,0 +1,58 @@
+"""How many weights the target has, from its config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from dflash_pipeline.common.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class TargetSize:
+    weights: int
+    active: int  # those of the layers' matrices that a token passes through
+    head: int
+    frozen: int  # the embedding's and the head's
+    attention_width: int  # of the queries, summed over the layers that attend to all earlier tokens
+    remembered: int  # the keys and values that decoding keeps for each token
+    layers: int
+    hidden: int
+    mlp: int  # the width that a token passes through
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: Any) -> "TargetSize":
+        try:
+            with torch.device("meta"):
+                model = transformers.AutoModelForCausalLM.from_config(config)
+            layers = model.base_model.layers
+        except (ValueError, AttributeError) as error:
+            raise UserError(f"Cannot build a target of the type {config.model_type}: {first_line(error)}") from None
+        experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None) or 1
+        chosen = getattr(config, "num_experts_per_tok", None) or 1
+        matrices = {name: weight.numel() for name, weight in layers.named_parameters() if weight.dim() >= 2}
+        routed = sum(count for name, count in matrices.items() if ".experts." in name)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        key_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        attending = sum(hasattr(layer, "self_attn") for layer in layers)
+        head = model.lm_head.weight.numel()
+        return cls(
+            weights=sum(weight.numel() for weight in model.parameters()),
+            active=sum(matrices.values()) - routed + routed * chosen // experts,
+            head=head,
+            frozen=head if getattr(config, "tie_word_embeddings", False) else 2 * head,
+            attention_width=attending * config.num_attention_heads * head_size,
+            remembered=2 * attending * key_heads * head_size,
+            layers=len(layers),
+            hidden=config.hidden_size,
+            mlp=chosen * getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0),
+            vocabulary=config.vocab_size,
+        )
+
+    def flops(self, lengths: np.ndarray, supervised: int) -> float:
+        """The layers' matrices and causal attention for samples of those lengths, and the head for supervised tokens."""
+        sizes = lengths.astype(float)
+        return 2 * (self.active * sizes.sum() + self.attention_width * np.square(sizes).sum() + self.head * supervised)

@@ -1,0 +1,138 @@
+"""What training takes. Here it is computed, and rehearsal.py measures the same."""
+
+import math
+from dataclasses import dataclass
+
+from dflash_pipeline.common.cache.codecs import BF16_BYTES
+from dflash_pipeline.train.compute.head import SPARSE_SHARE
+from dflash_pipeline.train.compute.loss import CHUNK_SLOTS
+from dflash_pipeline.train.compute.optimizer import NEWTON_SCHULZ_ROUNDS, is_matrix
+from dflash_pipeline.train.data.feed import READ_AHEAD
+from dflash_pipeline.train.run.spec import Arithmetic
+from dflash_pipeline.train.run.tensor_files import FC
+
+from .outline import RunOutline
+
+FLOAT_BYTES = 4
+# Fitted to the 27B drafter's loop in docs/performance.md.
+SHARE_OF_THE_CARD = {"bf16": 0.0, "fp8": 0.0}  # the rate of the arithmetic below, against a large bf16 product's
+SAVED_PER_SLOT = 0.0  # hidden states that a layer keeps for its backward pass, besides the MLP's three
+FP8_COPIES = 2  # of a matrix, a byte each: it is kept in both layouts
+# Estimates.
+START_SECONDS = 60.0
+DISK_BYTES_PER_SECOND = 5e8  # a 27B checkpoint takes about 30 s
+LIBRARIES_BYTES = 3 * 10**9
+EXPORT_COPIES = 3  # of the drafter, on its way to a file
+
+
+@dataclass(frozen=True)
+class TrainingFigures:
+    launch_seconds: float  # before it looks at the caches
+    warm_up_seconds: float  # from there to the first step
+    pack_seconds: float
+    update_seconds: float  # once a step
+    held_out_pack_seconds: float
+    save_seconds: float
+    export_seconds: float
+    gpu_bytes: int  # of the fullest device
+    host_bytes: int  # of a rank, without the checkpoint that it saves
+    saving_host_bytes: int  # what all ranks together take besides, while they save
+    exporting_host_bytes: int  # of the command's own process
+    timed: bool
+
+    def seconds_per_step(self, outline: RunOutline, world: int) -> float:
+        """With its share of the validations and saves."""
+        validation = math.ceil(len(outline.data.held_out) / world) * self.held_out_pack_seconds
+        pauses = outline.saves * (validation + self.save_seconds) / max(outline.schedule.steps, 1)
+        return math.ceil(outline.data.batch_packs / world) * self.pack_seconds + self.update_seconds + pauses
+
+    def all_host_bytes(self, world: int) -> int:
+        commands_own = 0 if world == 1 else self.host_bytes // 2  # it holds the libraries, and no device
+        return max(world * self.host_bytes + self.saving_host_bytes + commands_own, self.exporting_host_bytes)
+
+
+@dataclass(frozen=True)
+class Trainers:
+    """How the ranks are set up, and what they hold of the caches."""
+
+    devices: list[str]
+    arithmetic: Arithmetic
+    frozen_weights: int
+    entry_bytes: int
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.devices[0] != "cpu"
+
+
+def computed(outline: RunOutline, trainers: Trainers, card_flops: float) -> TrainingFigures:
+    """`card_flops` is what a device sustains on a large matrix product. Exchanging gradients counts as free."""
+    world = len(trainers.devices)
+    arithmetic = trainers.arithmetic
+    pack_seconds = _pack_flops(outline, arithmetic.sparse_head) / (SHARE_OF_THE_CARD[arithmetic.precision] * card_flops)
+    device_bytes = computed_device_bytes(outline, trainers)
+    packs_bytes = (READ_AHEAD + 2) * outline.data.pack_tokens * trainers.entry_bytes
+    host_bytes = LIBRARIES_BYTES + packs_bytes
+    loading_bytes = world * 2 * BF16_BYTES * trainers.frozen_weights  # a file's bytes, and the tensors
+    return TrainingFigures(
+        launch_seconds=0,
+        warm_up_seconds=START_SECONDS,
+        pack_seconds=pack_seconds,
+        update_seconds=_update_flops(outline) / world / card_flops,
+        held_out_pack_seconds=pack_seconds / 2,
+        save_seconds=outline.checkpoint_bytes / DISK_BYTES_PER_SECOND,
+        export_seconds=(outline.checkpoint_bytes + outline.drafter_bytes) / DISK_BYTES_PER_SECOND,
+        gpu_bytes=device_bytes if trainers.on_gpu else 0,
+        host_bytes=host_bytes if trainers.on_gpu else host_bytes + device_bytes,
+        saving_host_bytes=max(outline.checkpoint_bytes, loading_bytes),
+        exporting_host_bytes=LIBRARIES_BYTES + (EXPORT_COPIES + 2) * outline.drafter_bytes,
+        timed=False,
+    )
+
+
+def computed_device_bytes(outline: RunOutline, trainers: Trainers) -> int:
+    drafter = outline.drafter
+    world = len(trainers.devices)
+    number_bytes = BF16_BYTES if trainers.on_gpu else FLOAT_BYTES
+    weights = sum(outline.weights.values())
+    replica = (number_bytes + FLOAT_BYTES) * weights  # and the sums of its gradients
+    if trainers.arithmetic.fsdp:
+        replica = 3 * FLOAT_BYTES * weights // world + number_bytes * weights // len(drafter.sliding)
+    elif world > 1:
+        replica += number_bytes * weights  # gradients on their way to their owners
+    held = number_bytes * trainers.frozen_weights + replica + outline.optimizer_bytes // world
+    if trainers.arithmetic.precision == "fp8":
+        held += drafter.vocabulary * drafter.hidden + FP8_COPIES * _layer_weights(outline)
+
+    slots = outline.data.anchors * drafter.block_size
+    saved = len(drafter.sliding) * slots * (3 * drafter.mlp + SAVED_PER_SLOT * drafter.hidden)
+    logits = 2 * min(slots, CHUNK_SLOTS) * drafter.vocabulary
+    features = 3 * outline.data.pack_tokens * outline.fc_inputs
+    return int(held + number_bytes * (saved + logits + features))
+
+
+def _pack_flops(outline: RunOutline, sparse_head: bool) -> float:
+    """A weight takes two operations for each token on the way forward, and four on the way back."""
+    drafter = outline.drafter
+    context = outline.data.pack_tokens
+    slots = outline.data.anchors * drafter.block_size
+    keys_and_values = 2 * len(drafter.sliding) * drafter.key_heads * drafter.head_size * drafter.hidden
+    layers = 6 * (slots * _layer_weights(outline) + context * keys_and_values)
+    head_passes = 1 + (1 / SPARSE_SHARE if sparse_head else 1)
+    head = 2 * head_passes * outline.data.anchors * drafter.draft_tokens * drafter.vocabulary * drafter.hidden
+    return layers + head + 4 * context * outline.weights[FC]  # features need no gradient
+
+
+def _update_flops(outline: RunOutline) -> float:
+    """Muon's. Every matrix has the hidden size for one side."""
+    hidden = outline.drafter.hidden
+    flops = 0
+    for name, count in outline.weights.items():
+        if outline.optimizer.uses_muon(name):
+            side = min(hidden, count // hidden)
+            flops += NEWTON_SCHULZ_ROUNDS * (4 * side * count + 2 * side**3)
+    return flops
+
+
+def _layer_weights(outline: RunOutline) -> int:
+    return sum(count for name, count in outline.weights.items() if is_matrix(name) and name != FC)

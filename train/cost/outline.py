@@ -1,0 +1,69 @@
+"""A run's sizes and counts, which follow from the plans of its caches."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from dflash_pipeline.common.cache.codecs import BF16_BYTES
+from dflash_pipeline.train.compute.optimizer import OptimizerRecipe
+from dflash_pipeline.train.compute.schedule import Schedule
+from dflash_pipeline.train.model.architectures import empty_drafter
+from dflash_pipeline.train.model.config import DrafterConfig
+from dflash_pipeline.train.run.forecast import FURTHER_CHECKPOINTS
+from dflash_pipeline.train.run.spec import TrainingData
+from dflash_pipeline.train.run.tensor_files import FC
+
+# Estimates.
+LOG_BYTES_PER_STEP = 1500  # in metrics.jsonl and for TensorBoard
+SMALL_FILES_BYTES = 40_000
+
+
+@dataclass(frozen=True)
+class RunOutline:
+    drafter: DrafterConfig
+    data: TrainingData
+    schedule: Schedule
+    optimizer: OptimizerRecipe
+    fc_inputs: int  # fewer than the features, if the drafter reads a learned codec's coefficients
+    fine_tunes: bool
+    save_every: int
+    keep: int
+
+    @cached_property
+    def served_weights(self) -> dict[str, int]:
+        """How many each parameter has."""
+        return {name: weight.numel() for name, weight in empty_drafter(self.drafter).named_parameters()}
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """The same in training."""
+        return self.served_weights | {FC: self.fc_inputs * self.drafter.hidden}
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return len(self.data.training) / self.data.batch_packs
+
+    @property
+    def saves(self) -> int:
+        steps = self.schedule.steps
+        further = {self.schedule.decay_from, steps} - {0}
+        saves_the_start = self.fine_tunes or steps == 0
+        return steps // self.save_every + sum(step % self.save_every > 0 for step in further) + saves_the_start
+
+    @property
+    def optimizer_bytes(self) -> int:
+        return sum(count * self.optimizer.bytes_per_weight(name) for name, count in self.weights.items())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self.optimizer_bytes + BF16_BYTES * self.served_weights[FC]
+
+    @property
+    def drafter_bytes(self) -> int:
+        return BF16_BYTES * sum(self.served_weights.values())
+
+    @property
+    def folder_bytes(self) -> int:
+        """The most that it takes at once: while a checkpoint is being written, or once the drafter is exported."""
+        while_saving = min(self.saves, self.keep + FURTHER_CHECKPOINTS) * self.checkpoint_bytes
+        at_the_end = min(self.saves, self.keep + FURTHER_CHECKPOINTS - 1) * self.checkpoint_bytes + self.drafter_bytes
+        return max(while_saving, at_the_end) + LOG_BYTES_PER_STEP * self.schedule.steps + SMALL_FILES_BYTES

@@ -1,0 +1,79 @@
+"""A few real steps on a scratch cache, with a validation, a checkpoint and an export."""
+
+import statistics
+import time
+from dataclasses import replace
+
+from dflash_pipeline.common.workers.gauges import cached_compile_seconds, peak_gpu_bytes, peak_host_bytes, seconds_of
+from dflash_pipeline.common.workers.processes import run_workers
+from dflash_pipeline.common.workers.ranks import Worker
+from dflash_pipeline.train.distributed.team import Team
+from dflash_pipeline.train.model.provenance import RUNS_DRAFTER
+from dflash_pipeline.train.run import tensor_files
+from dflash_pipeline.train.run.checkpoints import list_checkpoints
+from dflash_pipeline.train.run.export import checkpoint_divergence, export
+from dflash_pipeline.train.run.spec import RunSpec
+from dflash_pipeline.train.run.state import State
+from dflash_pipeline.train.run.trainer import Trainer
+from dflash_pipeline.train.run.worker import warm_trainer
+
+from .figures import TrainingFigures
+
+LEAST_STEPS = 3  # the first is not counted
+MOST_STEPS = 50
+SECONDS = 3.0  # for the steps, if more than the least fit in
+
+
+def rehearse_run(spec: RunSpec, devices: list[str], launch_seconds: float) -> TrainingFigures:
+    """Writes to `spec.out`. Its batch must divide evenly among the devices."""
+    figures = run_workers(_rehearse, [[device] for device in devices], spec, time.time())[0]
+    began = time.monotonic()
+    checkpoint_divergence(list_checkpoints(spec.out)[0])
+    export(spec.out, spec.out / RUNS_DRAFTER)
+    export_seconds = time.monotonic() - began
+    return replace(
+        figures, launch_seconds=launch_seconds, export_seconds=export_seconds, exporting_host_bytes=peak_host_bytes()
+    )
+
+
+def _rehearse(worker: Worker, spec: RunSpec, started: float) -> TrainingFigures:
+    team = Team(worker, spec.stall_timeout)
+    device = team.device
+    with warm_trainer(team, spec) as trainer:
+        warm_up_seconds = time.time() - started - cached_compile_seconds()
+        pack_seconds, update_seconds = _time_steps(trainer)
+        held_out_packs = len(spec.data.held_out.share(range(len(spec.data.held_out)), worker.rank, worker.world))
+        validation_seconds = seconds_of(trainer.validate, device)
+        host_bytes = max(team.gather(peak_host_bytes()))
+        state = State(1, spec.drafter.to_json(), spec.description.target, spec.description.recipe)
+        save_seconds = seconds_of(lambda: tensor_files.save(spec.out, state, trainer.tensors(), team), device)
+        return TrainingFigures(
+            launch_seconds=0,
+            warm_up_seconds=max(warm_up_seconds, 0),
+            pack_seconds=pack_seconds,
+            update_seconds=update_seconds,
+            held_out_pack_seconds=validation_seconds / held_out_packs if held_out_packs else pack_seconds / 2,
+            save_seconds=save_seconds,
+            export_seconds=0,
+            gpu_bytes=max(team.gather(peak_gpu_bytes(device))),
+            host_bytes=host_bytes,
+            saving_host_bytes=max(sum(team.gather(peak_host_bytes())) - worker.world * host_bytes, 0),
+            exporting_host_bytes=0,
+            timed=True,
+        )
+
+
+def _time_steps(trainer: Trainer) -> tuple[float, float]:
+    """The seconds of a pack and of an update, apart, so that they serve for any batch on any number of devices."""
+    team = trainer.team
+    count = trainer.spec.data.batch_packs // team.worker.world
+    rate = trainer.spec.schedule.rate(0)
+    passes = []
+    updates = []
+    with trainer.training_packs(range(MOST_STEPS)) as packs:
+        for step in range(1, MOST_STEPS + 1):
+            passes.append(seconds_of(lambda: trainer.accumulate(packs, count, backward=True), team.device))
+            updates.append(seconds_of(lambda: trainer.update(trainer.parallel.collect(), 1, rate), team.device))
+            if step >= LEAST_STEPS and max(team.gather(sum(passes + updates))) > SECONDS:
+                break
+    return statistics.mean(passes[1:]) / count, statistics.mean(updates[1:])

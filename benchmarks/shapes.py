@@ -28,6 +28,11 @@ def target_config(name: str, layers: int | None = None) -> transformers.Pretrain
             num_key_value_heads=4, head_dim=256, vocab_size=248320, linear_num_key_heads=16, linear_num_value_heads=48,
             linear_key_head_dim=128, linear_value_head_dim=128, rope_parameters=rope,
         )  # fmt: skip
+    if name == "smollm2":
+        return transformers.LlamaConfig(
+            hidden_size=576, intermediate_size=1536, num_hidden_layers=layers or 30, num_attention_heads=9,
+            num_key_value_heads=3, vocab_size=49152, tie_word_embeddings=True, max_position_embeddings=8192,
+        )  # fmt: skip
     return transformers.Qwen3Config(  # "tiny": to try a benchmark out, or where the target does not matter
         hidden_size=64, intermediate_size=128, num_hidden_layers=layers or 8, num_attention_heads=4,
         num_key_value_heads=2, head_dim=16, vocab_size=1024,

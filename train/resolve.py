@@ -88,6 +88,14 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True, begun_pack_
     )
 
 
+def data_and_schedule(
+    settings: TrainSettings, caches: list[FeatureCache], drafter: DrafterConfig
+) -> tuple[TrainingData, Schedule]:
+    """For a forecast: it reads no tokens, so prompts that another cache holds out still count."""
+    data = _training_data(settings, caches, separates_prompts=False, begun_pack_tokens=None)
+    return data, _schedule(settings, drafter, len(data.training))
+
+
 def _training_data(
     settings: TrainSettings, caches: list[FeatureCache], separates_prompts: bool, begun_pack_tokens: int | None
 ) -> TrainingData:

@@ -26,7 +26,7 @@ class _Row:
     def text(self) -> str:
         is_moving = time.monotonic() - self.reported < FRESH_SECONDS
         if self.report is None:
-            return self.activity or "starting"
+            return self.activity or "at work"
         text = f"{self.report.title}: {self.report.text}"
         return text if is_moving or not self.activity else f"{text}; {self.activity}"
 
@@ -66,7 +66,7 @@ class Display:
 
     def begin(self, stage: str) -> None:
         with self._changing:
-            task = self._bars.add_task("starting", total=None, stage=stage)
+            task = self._bars.add_task("", total=None, stage=stage)
             self._rows[stage] = _Row(task, last_line=time.monotonic())
 
     def end(self, stage: str) -> None:

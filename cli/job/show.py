@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 import click
 
-from dflash_pipeline.common.console import human_size
 from dflash_pipeline.common.printable import printable
 
 from .. import show
 from .command import JobResult
-from .forecast.command import duration
 from .forecast.results import DiskForecast, JobForecast, Remedy, StageForecast
+from .forecast.units import duration, size_of
 from .layout import as_option
 
 
@@ -44,15 +43,15 @@ def _stage_line(stage: StageForecast) -> show.Line:
     def marked(name: str, text: str) -> str:
         return f"{text} ({'timed' if name in stage.timed else 'computed'})"
 
-    gpu = marked("gpu_bytes", human_size(stage.gpu_bytes)) if stage.gpu_bytes else "none"
-    host = marked("host_bytes", human_size(stage.host_bytes))
+    gpu = marked("gpu_bytes", size_of(stage.gpu_bytes)) if stage.gpu_bytes else "none"
+    host = marked("host_bytes", size_of(stage.host_bytes))
     return stage.stage, as_option(stage.devices) or "servers", marked("hours", duration(stage.hours)), gpu, host
 
 
 def _disk_line(disk: DiskForecast) -> show.Line:
-    parts = ", ".join(f"{name} {human_size(size)}" for name, size in disk.parts.items())
-    room = "" if disk.room_bytes is None else f", which has room for {human_size(disk.room_bytes)}"
-    return "Disk", f"{human_size(disk.bytes)} (computed) at {disk.path}{room}: {parts}"
+    parts = ", ".join(f"{name} {size_of(size)}" for name, size in disk.parts.items())
+    room = "" if disk.room_bytes is None else f", which has room for {size_of(disk.room_bytes)}"
+    return "Disk", f"{size_of(disk.bytes)} (computed) at {disk.path}{room}: {parts}"
 
 
 def _verdict(forecast: JobForecast) -> Iterator[str]:
@@ -66,4 +65,4 @@ def _verdict(forecast: JobForecast) -> Iterator[str]:
 
 def _remedy_line(remedy: Remedy) -> str:
     settings = ", ".join(f"{key} = {json.dumps(value)}" for key, value in remedy.settings.items())
-    return f"  [{remedy.table}] {settings} takes {human_size(remedy.bytes)}. It gives up {remedy.gives_up}."
+    return f"  [{remedy.table}] {settings} takes {size_of(remedy.bytes)}. It gives up {remedy.gives_up}."

@@ -62,9 +62,8 @@ def computed(outline: CacheOutline, size: TargetSize, extractor: Extractor, card
     device_bytes = own_weights + _working_bytes(manifest, size, tokens, number_bytes)
     host_bytes = LIBRARIES_BYTES + BUFFERS * outline.largest_shard_bytes
     decoding = max(weights_bytes / (DECODING_BYTES_PER_FLOP * card_flops), DECODING_SECONDS_PER_LAYER * size.layers)
-    calibration_flops = (
-        2 * size.active * tokens_to_calibrate(outline) + EIGENVECTOR_FLOPS * _solved_width(manifest) ** 3
-    )
+    calibration_flops = 2 * size.active * tokens_to_calibrate(outline)
+    calibration_flops += EIGENVECTOR_FLOPS * _solved_width(manifest) ** 3
     return ExtractionFigures(
         launch_seconds=LAUNCH_SECONDS,
         warm_up_seconds=WARM_UP_SECONDS,

@@ -1,4 +1,4 @@
-"""A few seconds of real extraction into a scratch cache: some of the data's rows, and random weights at the true shapes."""
+"""Seconds of real extraction into a scratch cache: some of the data's rows, and random weights at the true shapes."""
 
 import time
 from dataclasses import dataclass, fields, replace
@@ -130,6 +130,8 @@ def _rehearse(script: Script, url: str, launch_seconds: float) -> ExtractionFigu
     screening = Screening(cache, source, max_share=0)
     largest_bytes = max(script.largest_shard_bytes, *(shard.size for shard in cache.shards))
     filler = Filler(cache, source, batcher, screening, largest_bytes)
+    for buffer in filler.buffers:  # memory counts only once it is touched
+        buffer.memory.zero_()
 
     first_samples = cache.training_samples[:2]
     tokens = cache.planned_tokens(first_samples)

@@ -53,6 +53,6 @@ class TargetSize:
         )
 
     def flops(self, lengths: np.ndarray, supervised: int) -> float:
-        """The layers' matrices and causal attention for samples of those lengths, and the head for supervised tokens."""
+        """The layers' matrices and causal attention for samples so long, and the head for supervised tokens."""
         sizes = lengths.astype(float)
         return 2 * (self.active * sizes.sum() + self.attention_width * np.square(sizes).sum() + self.head * supervised)

@@ -71,10 +71,15 @@ def largest_calibration_bytes(manifest: Manifest) -> int:
     return 2 * (2 * width * directions + directions**2) + FLOAT_BYTES * (width + 3 * directions)
 
 
+def learned_directions(width: int, bits: float) -> int:
+    """About how many the learned codec keeps."""
+    return min(int(LEARNED_DIRECTIONS_PER_BIT * bits * width), width)
+
+
 def _calibration_bytes(manifest: Manifest) -> int:
     if manifest.bits is not None:
         width = manifest.feature_shape.width
-        directions = min(int(LEARNED_DIRECTIONS_PER_BIT * manifest.bits * width), width)
+        directions = learned_directions(width, manifest.bits)
         return 2 * (2 * width * directions + directions**2 // 3) + FLOAT_BYTES * width  # two bases, and the rotations
     bands = manifest.codec_of().bands(manifest.feature_shape)
     vectors = 3 if bands else 1  # the rms, and for a lossy codec the divisor and the offset
@@ -102,7 +107,7 @@ def too_large(plan: Plan, limit: SizeLimit, plans: dict[str, Plan], samples: np.
     remedies = []
     if other := _best_within(plans, limit.size):
         remedies.append(f"--codec {other} ({human_size(plans[other].size)})")
-    if rows := _rows_within(plan, limit.size, samples):
+    if rows := rows_within(plan, limit.size, samples):
         remedies.append(f"--limit {rows} with {plan.manifest.codec}")
     remedy = f"It would fit with {' or '.join(remedies)}." if remedies else "No codec or --limit fits in so little."
     if remedies:
@@ -114,7 +119,7 @@ def _best_within(plans: dict[str, Plan], room: int) -> str | None:
     return next((name for name, plan in plans.items() if plan.size <= room and not plan.obstacle), None)
 
 
-def _rows_within(plan: Plan, room: int, samples: np.ndarray) -> int:
+def rows_within(plan: Plan, room: int, samples: np.ndarray) -> int:
     """How many of the data's first rows would fit, under the same codec."""
     shards = plan.manifest.shards(plan.index)
     shard_bytes = sum(shard.size for shard in shards)

@@ -15,8 +15,8 @@ from .outline import RunOutline
 
 FLOAT_BYTES = 4
 # Fitted to the 27B drafter's loop in docs/performance.md.
-SHARE_OF_THE_CARD = {"bf16": 0.0, "fp8": 0.0}  # the rate of the arithmetic below, against a large bf16 product's
-SAVED_PER_SLOT = 0.0  # hidden states that a layer keeps for its backward pass, besides the MLP's three
+SHARE_OF_THE_CARD = {"bf16": 0.8, "fp8": 1.21}  # the rate of a pack's arithmetic, against a large bf16 product's
+SAVED_PER_SLOT = 8  # hidden states that a layer keeps for its backward pass, besides the MLP's three
 FP8_COPIES = 2  # of a matrix, a byte each: it is kept in both layouts
 # Estimates.
 START_SECONDS = 60.0

@@ -15,6 +15,7 @@ from .outline import JobOutline, outline_job
 from .results import JobForecast
 from .timeline import Timeline
 from .timing import Figures, rehearsed
+from .units import HOUR, duration
 
 
 def forecast(job: JobSettings, layout: Layout, intent: Intent) -> JobForecast:
@@ -31,7 +32,7 @@ def forecast(job: JobSettings, layout: Layout, intent: Intent) -> JobForecast:
     other_hours = sum(stage.hours for stage in forecasts if stage.stage not in ("extract", "train"))
     return JobForecast(
         fits=not fit.problems,
-        hours=timeline.total / stages.HOUR + other_hours,
+        hours=timeline.total / HOUR + other_hours,
         tokens=outline.cache.tokens,
         steps=outline.run.schedule.steps,
         waiting=timeline.waiting,
@@ -43,15 +44,9 @@ def forecast(job: JobSettings, layout: Layout, intent: Intent) -> JobForecast:
     )
 
 
-def duration(hours: float) -> str:
-    if hours >= 1:
-        return f"{hours:,.1f} h"
-    return f"{60 * hours:.1f} min" if 60 * hours >= 1 else f"{stages.HOUR * hours:.0f} s"
-
-
 def _order(outline: JobOutline, timeline: Timeline) -> Iterator[str]:
     layout = outline.layout
-    idle = duration(timeline.idle / stages.HOUR)
+    idle = duration(timeline.idle / HOUR)
     if not layout.together:
         yield "Training waits until extraction is over, since the two have the same devices."
     elif machine.stages_take_turns(layout):

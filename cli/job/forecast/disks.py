@@ -56,7 +56,7 @@ def _parts(outline: JobOutline) -> list[_Part]:
         _Part("run", place(job.train.out), outline.run.folder_bytes, run_written),
     ]
     if job.regenerate:
-        found = files.stat_of(job.regenerate.out)
+        found = files.stat_of(Path(job.regenerate.out))
         written = found.st_size if found else 0
         size = outline.answers.tally.bytes if outline.answers else written
         parts.append(_Part("answers", place(job.regenerate.out), size, written))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dflash_pipeline.common.cache.codecs import LEARNED
-from dflash_pipeline.common.console import human_size
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.extract.cost import figures as extraction
 from dflash_pipeline.extract.plan.planner import capped
@@ -17,6 +16,7 @@ from ..layout import are_here
 from . import machine
 from .outline import JobOutline
 from .results import DiskForecast, Remedy, StageForecast
+from .units import size_of
 
 DRIVER_BYTES = 2 * 10**9  # on a GPU, besides what PyTorch holds: the context, NCCL and the allocator's slack
 ROLLING_SHARE = 0.95  # of the room, so that the disk is not filled to its last byte
@@ -63,7 +63,7 @@ def judge(outline: JobOutline, stages: list[StageForecast], disks: list[DiskFore
     fit = Fit()
     for disk in disks:
         if disk.room_bytes is not None and disk.bytes > disk.room_bytes:
-            problem = f"{disk.path} needs {human_size(disk.bytes)}, and has room for {human_size(disk.room_bytes)}."
+            problem = f"{disk.path} needs {size_of(disk.bytes)}, and has room for {size_of(disk.room_bytes)}."
             fit.add(problem, list(_less_disk(outline, disk, disk.room_bytes)))
     _judge_gpus(fit, outline, {stage.stage: stage for stage in stages})
     if are_here([*outline.layout.extract, *outline.layout.train]):
@@ -125,9 +125,8 @@ def _judge_gpus(fit: Fit, outline: JobOutline, stages: dict[str, StageForecast])
             room -= stages["extract"].gpu_bytes + DRIVER_BYTES
             beside = " beside extract"
         if stage.gpu_bytes > room:
-            problem = (
-                f"{name} needs {human_size(stage.gpu_bytes)} on a GPU, which has {human_size(max(room, 0))}{beside}."
-            )
+            left = f"{size_of(max(room, 0))}{beside}"
+            problem = f"{name} needs {size_of(stage.gpu_bytes)} on a GPU, which has room for {left}."
             finder = {"extract": _lighter_extraction, "train": _lighter_training}.get(name, _lighter_decoding)
             fit.add(problem, list(finder(outline, stage, room)))
 
@@ -184,5 +183,5 @@ def _judge_host(fit: Fit, outline: JobOutline, stages: list[StageForecast]) -> N
         needs["extract with train"] = needs.pop("extract") + needs.pop("train")
     name = max(needs, key=needs.__getitem__)
     if needs[name] > machine.host_bytes():
-        sizes = f"{human_size(needs[name])} of host memory, and the machine has {human_size(machine.host_bytes())}"
+        sizes = f"{size_of(needs[name])} of host memory, and the machine has {size_of(machine.host_bytes())}"
         fit.add(f"{name} needs {sizes}. Each device has a process of its own, so fewer devices take less.", [])

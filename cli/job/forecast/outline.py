@@ -51,9 +51,8 @@ def outline_job(job: JobSettings, layout: Layout, intent: Intent) -> JobOutline:
         target = TargetSize.of(intent.request.target_config)
     with blaming("train"):
         planned = cache.as_cache(open_store(job.extract.cache))
-        caches = [
-            planned if place(url) == place(job.extract.cache) else FeatureCache.open(url) for url in job.train.cache
-        ]
+        own = place(job.extract.cache)
+        caches = [planned if place(url) == own else FeatureCache.open(url) for url in job.train.cache]
         run = outline_run(job.train, caches, _coefficients(caches[0].manifest))
 
     decoding_batches = {1} if job.eval else set()

@@ -3,6 +3,7 @@
 from dflash_pipeline.common.cache.codecs import BF16_BYTES
 from dflash_pipeline.extract.cost.figures import ExtractionFigures
 from dflash_pipeline.extract.plan.sizes import FLOAT_BYTES
+from dflash_pipeline.train.data.order import POOL_SAMPLES
 
 from ..layout import CPU
 from . import machine
@@ -10,8 +11,8 @@ from .outline import JobOutline
 from .results import StageForecast
 from .timeline import Timeline, Work, one_after_the_other, together
 from .timing import Figures
+from .units import HOUR
 
-HOUR = 3600
 ALL_FIGURES = ["hours", "gpu_bytes", "host_bytes"]
 # Assumptions.
 READ_BYTES_PER_SECOND = 1e9  # of the target's weights
@@ -37,6 +38,7 @@ def pair_timeline(outline: JobOutline, figures: Figures) -> Timeline:
         planning=extraction.launch_seconds + outline.cache.planning_seconds + reading_seconds,
         preparing=reading_seconds + extraction.warm_up_seconds + extraction.calibration_seconds,
         filling=outline.extraction_flops / extraction.flops_per_second / workers,
+        pool_share=min(POOL_SAMPLES / len(outline.cache.plan.index), 1),
         rolling_share=0 if outline.job.train.staying_only else outline.cache.rolling_share,
         launching=training.launch_seconds,
         warming=training.warm_up_seconds,

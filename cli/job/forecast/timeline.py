@@ -10,6 +10,7 @@ class Work:
     planning: float  # after which training starts
     preparing: float  # from then until extraction has calibrated
     filling: float  # of the whole cache, once
+    pool_share: float  # of that, what a pack may wait for, since the samples of a whole pool are packed together
     rolling_share: float  # of that, what each further epoch takes again
     launching: float  # training's, which goes on while extraction prepares
     warming: float
@@ -41,7 +42,7 @@ def together(work: Work, take_turns: bool) -> Timeline:
     if work.rolling_share:
         return _rolling(work, take_turns)
     extraction = work.planning + work.preparing + work.filling
-    first_step = _first_step(work)
+    first_step = max(_first_step(work), work.planning + work.preparing + work.pool_share * work.filling)
     overlap = max(extraction - first_step, 0)
     if take_turns:
         total = max(first_step, extraction) + work.steps * work.step + work.exporting
@@ -50,7 +51,7 @@ def together(work: Work, take_turns: bool) -> Timeline:
     # No step of the first epoch comes before its shards.
     paced_step = max(work.step, overlap / work.steps_per_epoch)
     early_steps = min(overlap / paced_step, work.steps)
-    idle = early_steps * (paced_step - work.step)
+    idle = first_step - _first_step(work) + early_steps * (paced_step - work.step)
     left = (work.steps - early_steps) * work.step
     hands_over = restart_pays(left, 1 - work.step_alone / work.step)
     if hands_over:

@@ -1,0 +1,92 @@
+"""`dflash run --dry-run` of the reference job by both roads: the bundled configs, 2.2B tokens and a 4 TB disk.
+
+The target is the 27B's config without weights, and the basis a drafter of its shape whose fc is random. Nothing is
+tokenized: planning is handed 1.1M samples of log-normal lengths, and does the rest as it would.
+"""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import click
+import numpy as np
+import safetensors.torch
+import torch
+from shapes import MAX_LENGTH, PROMPT_SHARE, SIGMA, save_weightless_target, target_config
+
+from dflash_pipeline.cli.main import main as dflash
+from dflash_pipeline.common.data.counts import Counts
+from dflash_pipeline.extract.plan.corpus import Corpus
+from dflash_pipeline.extract.plan.tokenizing import SAMPLE
+
+CONFIGS = Path(__file__).resolve().parents[1] / "configs"
+SAMPLES = 1_100_000
+MEDIAN_LENGTH = 1700  # for a mean of 2,000
+ANSWERS_BYTES_PER_TOKEN = 4.5
+DISK_BYTES = 4 * 10**12
+TAPS = [1, 16, 31, 46, 61]
+STAND_INS = """
+[regenerate]
+target = "target"
+[extract]
+target = "target"
+{basis}
+[eval]
+target = "target"
+"""
+ROADS = {  # the configs after the first, and the basis
+    "With a released drafter as basis": (["qwen3.6-27b-learned.toml"], 'basis = "released"'),
+    "From nothing, first job: one rolling epoch": (["qwen3.6-27b-first.toml"], ""),
+    "From nothing, second job: that drafter is the basis": (["qwen3.6-27b-learned.toml"], ""),
+    "Without a basis: three rolling epochs": ([], ""),
+}
+
+
+def corpus(reader, *_) -> Corpus:
+    rng = np.random.default_rng(0)
+    samples = np.zeros(SAMPLES, SAMPLE)
+    samples["length"] = rng.lognormal(np.log(MEDIAN_LENGTH), SIGMA, SAMPLES).clip(16, MAX_LENGTH)
+    samples["row"] = samples["line"] = np.arange(SAMPLES)
+    samples["group"] = samples["prompt"] = rng.integers(2**63, size=SAMPLES)
+    counts = Counts(rows=SAMPLES, answer_tokens=int((1 - PROMPT_SHARE) * samples["length"].sum()))
+    return Corpus(samples, counts, [], np.zeros(reader.vocabulary, bool), [])
+
+
+def save_basis(folder: Path, hidden: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"dflash_config": {"target_layer_ids": TAPS}}))
+    fc = torch.randn(1, len(TAPS) * hidden).bfloat16()  # planning looks only at its width
+    safetensors.torch.save_file({"fc.weight": fc}, folder / "model.safetensors")
+
+
+@click.command(help=__doc__)
+@click.argument("folder", type=Path)
+@click.option("--config", "more", multiple=True, type=lambda path: Path(path).resolve(), help="To merge over each.")
+def main(folder: Path, more: tuple[Path]) -> None:
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    config = target_config("qwen3.6-27b")
+    save_weightless_target(config, Path("target"))
+    for basis in ("released", "runs/qwen3.6-27b-first/drafter"):
+        save_basis(Path(basis), config.hidden_size)
+    Path("data/conversations.jsonl").write_text('{"prompt": "?", "completion": "?"}\n')
+    with open("data/answers.jsonl", "wb") as answers:  # a sparse file
+        answers.truncate(int(ANSWERS_BYTES_PER_TOKEN * 2000 * SAMPLES))
+    # The target's weights and the answers are on the disk already.
+    free_bytes = DISK_BYTES - 54 * 10**9 - Path("data/answers.jsonl").stat().st_size
+    with (
+        mock.patch("dflash_pipeline.extract.cost.outline.read_corpus", corpus),
+        mock.patch("dflash_pipeline.cli.job.forecast.outline.is_all_answered", return_value=True),
+        mock.patch("dflash_pipeline.cli.job.checks.require_run_or_room"),  # the first run is only its drafter
+        mock.patch("dflash_pipeline.common.storage.files.free_bytes", return_value=free_bytes),
+    ):
+        for title, (configs, basis) in ROADS.items():
+            click.echo(f"\n# {title}\n")
+            Path("stand-ins.toml").write_text(STAND_INS.format(basis=basis))
+            paths = [CONFIGS / "qwen3.6-27b.toml", *(CONFIGS / name for name in configs), "stand-ins.toml", *more]
+            dflash(["run", "--dry-run", *(f"--config={path}" for path in paths)], standalone_mode=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -47,6 +47,7 @@ def corpus(reader, *_) -> Corpus:
     rng = np.random.default_rng(0)
     samples = np.zeros(SAMPLES, SAMPLE)
     samples["length"] = rng.lognormal(np.log(MEDIAN_LENGTH), SIGMA, SAMPLES).clip(16, MAX_LENGTH)
+    samples["read"] = samples["length"]
     samples["row"] = samples["line"] = np.arange(SAMPLES)
     samples["group"] = samples["prompt"] = rng.integers(2**63, size=SAMPLES)
     counts = Counts(rows=SAMPLES, answer_tokens=int((1 - PROMPT_SHARE) * samples["length"].sum()))

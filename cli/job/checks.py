@@ -3,19 +3,19 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.target.config import load_config
 from dflash_pipeline.common.target.hub import pinned
 from dflash_pipeline.common.workers.ranks import launched
-from dflash_pipeline.train.choose_drafter import choose_drafter
 from dflash_pipeline.train.command import require_machine
+from dflash_pipeline.train.cost.command import planned_drafter
 from dflash_pipeline.train.model.provenance import RUNS_DRAFTER
 from dflash_pipeline.train.model.saved import SavedDrafter
 from dflash_pipeline.train.run.folder import require_run_or_room
@@ -50,13 +50,14 @@ def refuse_contradictions(job: JobSettings) -> None:
 
 
 def refuse_late_failures(job: JobSettings, layout: Layout, manifest: Manifest) -> None:
-    """`manifest` is the cache's, or a sketch of it. Which weights --init was trained for shows only later."""
+    """`manifest` is a sketch of the cache's. Which weights --init was trained for shows only later."""
     with blaming("train"):
         if are_here(layout.train_alone):
             require_machine(job.train, layout.train_alone)
         require_run_or_room(Path(job.train.out))
-        init = SavedDrafter.open(job.train.init) if job.train.init else None
-        drafter = choose_drafter(replace(job.train, retarget=True), init, manifest)
+        others = [url for url in job.train.cache if place(url) != place(job.extract.cache)]
+        manifests = [_other_manifest(url, manifest, job.train.follow) for url in others]
+        drafter = planned_drafter(job.train, [manifest, *manifests])
     if job.eval is None:
         return
     with blaming("eval"):
@@ -70,6 +71,19 @@ def refuse_late_failures(job: JobSettings, layout: Layout, manifest: Manifest) -
         for other in job.eval.drafter:
             if not Path(place(other)).is_relative_to(place(job.train.out)):
                 SavedDrafter.open(other).config.require_target(config.to_dict(), str(other))
+
+
+def _other_manifest(url: Any, own: Manifest, follows: bool) -> Manifest:
+    """Of a cache that the job trains on besides its own. With --follow, it may not be planned yet."""
+    try:
+        manifest = FeatureCache.open(url).manifest
+    except UserError:
+        if follows:
+            return own
+        raise
+    if manifest.layers != own.layers:
+        raise UserError(f"{url} has the taps {manifest.layers}, and [extract] gives {own.layers}. Set its like.")
+    return manifest
 
 
 def place(location: Any) -> str:

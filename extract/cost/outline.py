@@ -41,7 +41,7 @@ class CacheOutline:
     @property
     def read_lengths(self) -> np.ndarray:
         """Of the samples as the target reads them."""
-        return self.plan.index.lengths
+        return self.plan.index.read_lengths
 
     @property
     def rolling_share(self) -> float:
@@ -72,6 +72,6 @@ def sketch(request: Request) -> Manifest:
     """The manifest of a cache of one short sample, which reads no data. Its target and its taps are the real ones."""
     samples = np.zeros(1, SAMPLE)
     samples["length"] = 2
+    samples["read"] = 2
     corpus = Corpus(samples, Counts(), [], np.zeros(request.reader.vocabulary, bool), [])
-    manifest = next(iter(plans_by_codec(request, corpus, heeds_sibling=False).values())).manifest
-    return replace(manifest, fingerprints={"target": "unread"})
+    return next(iter(plans_by_codec(request, corpus, heeds_sibling=False).values())).manifest

@@ -65,7 +65,8 @@ def script(outline: CacheOutline, size: TargetSize, extractor: Extractor, tokens
     shard_tokens = manifest.shard_tokens[keys.TRAINING]
     tokens = int(min(SECONDS * tokens_per_second, MOST_BYTES / manifest.entry_bytes(keys.TRAINING)))
     if extractor.on_gpu:  # whose memory and speed show only on whole batches
-        tokens = max(tokens, SHARDS * min(extractor.batch_tokens, shard_tokens))
+        stored_of_a_batch = extractor.batch_tokens * outline.tokens // int(outline.read_lengths.sum())
+        tokens = max(tokens, SHARDS * min(stored_of_a_batch, shard_tokens))
     if manifest.codec_of().drops_directions:
         tokens = max(tokens, 2 * MIN_TOKENS_PER_FEATURE * manifest.feature_shape.width)
     rows = _some_rows(outline, tokens)
@@ -87,13 +88,13 @@ def script(outline: CacheOutline, size: TargetSize, extractor: Extractor, tokens
 
 
 def _some_rows(outline: CacheOutline, tokens: int) -> tuple[Found, ...]:
-    """Drawn evenly, with about that many tokens in all. The row of the longest sample is one, for its memory."""
+    """Drawn evenly, with about that many tokens in all. The longest samples are among them, for their memory."""
     samples = outline.corpus.samples
     numbers, row_of_sample = np.unique(samples["row"], return_inverse=True)
     order = np.random.default_rng(0).permutation(len(numbers))
     tokens_so_far = np.cumsum(np.bincount(row_of_sample, samples["length"])[order])
     chosen = set(numbers[order[: np.searchsorted(tokens_so_far, tokens) + 1]].tolist())
-    chosen.add(int(samples["row"][outline.plan.order[outline.read_lengths.argmax()]]))
+    chosen |= {int(samples["row"][samples[length].argmax()]) for length in ("length", "read")}
     return tuple(Found(row.line, row.content) for row in outline.request.reader.rows() if row.number in chosen)
 
 
@@ -135,7 +136,7 @@ def _rehearse(script: Script, url: str, launch_seconds: float) -> ExtractionFigu
 
     first_samples = cache.training_samples[:2]
     tokens = cache.planned_tokens(first_samples)
-    lengths = cache.index.lengths_of(first_samples).tolist()
+    lengths = cache.index.read_lengths_of(first_samples).tolist()
     warm_up_seconds = seconds_of(lambda: source.features_and_top_k(tokens, lengths, request.top_k), device)
     compile_seconds = cached_compile_seconds()
     host_bytes = peak_host_bytes()
@@ -180,7 +181,7 @@ def _decoding_seconds(model: Any, batch: int) -> float:
 
 def _flops(cache: FeatureCache, shards: list[Shard], size: TargetSize) -> float:
     samples = range(shards[0].samples.start, shards[-1].samples.stop)
-    return size.flops(cache.index.lengths_of(samples), int(cache.planned_tokens(samples).mask.sum()))
+    return size.flops(cache.index.read_lengths_of(samples), int(cache.planned_tokens(samples).mask.sum()))
 
 
 def _calibrated_tokens(cache: FeatureCache) -> int:

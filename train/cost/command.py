@@ -5,8 +5,10 @@ import time
 from dataclasses import replace
 
 from dflash_pipeline.common.cache import FeatureCache
-from dflash_pipeline.train.choose_drafter import choose_drafter
+from dflash_pipeline.common.cache.manifest import Manifest
+from dflash_pipeline.train.choose_drafter import choose_drafter, sliding_within
 from dflash_pipeline.train.compute.optimizer import OptimizerRecipe
+from dflash_pipeline.train.model.config import DrafterConfig
 from dflash_pipeline.train.model.saved import SavedDrafter
 from dflash_pipeline.train.resolve import data_and_schedule, resolve
 from dflash_pipeline.train.settings import TrainSettings
@@ -18,19 +20,26 @@ from .rehearsal import MOST_STEPS, rehearse_run
 STEP_SECONDS = 1.5  # a rehearsed step has no more packs than fit in this
 
 
+def planned_drafter(settings: TrainSettings, manifests: list[Manifest]) -> DrafterConfig:
+    """It refuses what `train` would, but for an --init of other weights: no plan says yet which the target has."""
+    init = SavedDrafter.open(settings.init) if settings.init else None
+    contexts = [manifest.keep_context for manifest in manifests]
+    settings = sliding_within(settings, min(filter(None, contexts), default=None), init)
+    return choose_drafter(replace(settings, retarget=True), init, replace(manifests[0], fingerprints={"target": ""}))
+
+
 def outline_run(settings: TrainSettings, caches: list[FeatureCache], coefficients: int | None) -> RunOutline:
     """It reads only the caches' manifests and indexes. `coefficients` is for a first cache with the learned codec."""
-    init = SavedDrafter.open(settings.init) if settings.init else None
     manifest = caches[0].manifest
-    drafter = choose_drafter(replace(settings, retarget=True), init, replace(manifest, fingerprints={"target": ""}))
+    drafter = planned_drafter(settings, [cache.manifest for cache in caches])
     data, schedule = data_and_schedule(settings, caches, drafter)
     return RunOutline(
         drafter=drafter,
         data=data,
         schedule=schedule,
         optimizer=OptimizerRecipe(muon=settings.optimizer == "muon", weight_decay=settings.weight_decay),
-        fc_inputs=coefficients if coefficients and not init else manifest.feature_shape.width,
-        fine_tunes=init is not None,
+        fc_inputs=coefficients if coefficients and not settings.init else manifest.feature_shape.width,
+        fine_tunes=bool(settings.init),
         save_every=settings.save_every,
         keep=settings.keep,
     )
@@ -50,8 +59,6 @@ def for_rehearsal(
         pick="last",
         epochs=None,
         steps=max(outline.schedule.steps, MOST_STEPS),
-        pack_tokens=outline.data.pack_tokens,
-        anchors=outline.data.anchors,
         batch_packs=packs_each * world,
     )
 

@@ -71,7 +71,7 @@ def computed(outline: RunOutline, trainers: Trainers, card_flops: float) -> Trai
     arithmetic = trainers.arithmetic
     pack_seconds = _pack_flops(outline, arithmetic.sparse_head) / (SHARE_OF_THE_CARD[arithmetic.precision] * card_flops)
     device_bytes = computed_device_bytes(outline, trainers)
-    packs_bytes = (READ_AHEAD + 2) * outline.data.pack_tokens * trainers.entry_bytes
+    packs_bytes = (READ_AHEAD + 2) * outline.data.long_pack_tokens * trainers.entry_bytes
     host_bytes = LIBRARIES_BYTES + packs_bytes
     loading_bytes = world * 2 * BF16_BYTES * trainers.frozen_weights  # a file's bytes, and the tensors
     return TrainingFigures(
@@ -107,7 +107,7 @@ def computed_device_bytes(outline: RunOutline, trainers: Trainers) -> int:
     slots = outline.data.anchors * drafter.block_size
     saved = len(drafter.sliding) * slots * (3 * drafter.mlp + SAVED_PER_SLOT * drafter.hidden)
     logits = 2 * min(slots, CHUNK_SLOTS) * drafter.vocabulary
-    features = 3 * outline.data.pack_tokens * outline.fc_inputs
+    features = 3 * outline.data.long_pack_tokens * outline.fc_inputs
     return int(held + number_bytes * (saved + logits + features))
 
 

@@ -1,0 +1,48 @@
+"""When extraction and training start, and on which devices. The stages are stand-ins that post real bulletins."""
+
+import pytest
+
+from dflash_pipeline.api import ExtractSettings, JobSettings, TrainSettings
+from dflash_pipeline.cli.job import handover, pair, supervisor
+from dflash_pipeline.cli.job.layout import Layout
+
+GPUS = [f"cuda:{number}" for number in range(3)]
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    monkeypatch.setattr(pair, "EXTRACT", "support.stages:extract")
+    monkeypatch.setattr(pair, "TRAIN", "support.stages:train")
+    monkeypatch.setattr(supervisor, "NEWS_SECONDS", 0)
+
+    def work(steps):
+        extract = ExtractSettings(target="target", data="data", cache=tmp_path / "cache")
+        job = JobSettings(extract=extract, train=TrainSettings(cache=extract.cache, out=tmp_path / "run", steps=steps))
+        layout = Layout([], GPUS[:2], GPUS[2:], GPUS, [], together=True)
+        with supervisor.supervising() as watching:
+            assert pair.Pair(job, layout, watching).work() == "trained"
+        return (tmp_path / "log").read_text().splitlines()
+
+    return work
+
+
+def test_training_moves_to_all_devices_when_extraction_is_over(work):
+    assert work(steps=10**6) == ["extract on 0,1", "train on 2", "train on 0,1,2"]
+
+
+def test_it_stays_where_it_is_if_little_is_left(work):
+    assert work(steps=40) == ["extract on 0,1", "train on 2"]
+
+
+def test_a_rolling_cache_gets_an_extractor_only_once_a_finished_run_turns_out_to_need_one(work, tmp_path, monkeypatch):
+    monkeypatch.setattr(pair.Pair, "_rolls", lambda _: True)
+    monkeypatch.setattr(pair.Pair, "_has_taken_every_step", lambda _: True)
+    assert work(steps=0) == ["train on 2"]
+    (tmp_path / "starving").touch()
+    assert work(steps=0) == ["train on 2", "train on 2", "extract on 0,1"]
+
+
+def test_more_devices_gain_nothing_unless_the_busiest_has_fewer_packs():
+    layout = Layout([], GPUS[:1], GPUS[1:], GPUS, [], together=True)
+    assert handover.saved_share(layout, batch_packs=4) == 0
+    assert handover.saved_share(layout, batch_packs=6) == pytest.approx(1 / 3)

@@ -1,0 +1,131 @@
+"""`dflash run` with the real stages, and its forecast against what they then take."""
+
+import json
+
+import pytest
+import tomli_w
+
+from dflash_pipeline.cli.job.forecast import machine
+from dflash_pipeline.common.storage import files
+from support.chats import chat, chats, write_rows
+from support.commands import TINY_CACHE, TINY_RUN, dflash
+
+ABSENT_GPUS = {"extract": {"devices": "90-94"}, "train": {"devices": "95-97"}}
+
+
+@pytest.fixture
+def job(tmp_path, target, data, monkeypatch):
+    """Runs the command on a config that leaves out all that it may, with a second one merged over it."""
+    monkeypatch.chdir(tmp_path)
+    extract = {"target": str(target), "data": str(data), "cache": "cache", "devices": "cpu", **TINY_CACHE}
+    (tmp_path / "job.toml").write_text(tomli_w.dumps({"extract": extract, "train": {"out": "run", **TINY_RUN}}))
+
+    def job(*flags, **tables):
+        (tmp_path / "more.toml").write_text(tomli_w.dumps(tables))
+        return dflash("run", "--config", "job.toml", "--config", "more.toml", *flags)
+
+    return job
+
+
+def result_of(command):
+    assert command.exit_code == 0, command.stderr
+    return json.loads(command.stdout)
+
+
+def size_of(folder):
+    return sum(files.sizes_below(folder).values())
+
+
+def assert_nothing_is_written(folder):
+    assert {path.name for path in folder.iterdir()} == {"job.toml", "more.toml"}
+
+
+def test_a_rolling_job_takes_what_its_dry_run_said(job, tmp_path):
+    tables = {"extract": {"rolling": "3.6MB"}, "train": {"epochs": 2}, "eval": {"limit": 1, "max-new-tokens": 4}}
+    forecast = result_of(job("--dry-run", "--json", **tables))["forecast"]
+    assert_nothing_is_written(tmp_path)
+    assert forecast["fits"]
+    assert [stage["stage"] for stage in forecast["stages"] if "hours" in stage["timed"]] == ["extract", "train", "eval"]
+    assert any("The cache rolls" in note for note in forecast["notes"])
+
+    result = result_of(job("--json", **tables))
+    assert result["extract"]["rolling_tokens"]
+    assert result["train"]["steps"] == forecast["steps"]
+    assert result["eval"]["lossless"]
+    (disk,) = forecast["disks"]
+    assert size_of(tmp_path / "cache") <= disk["parts"]["cache"] <= 3_600_000
+    assert disk["parts"]["run"] == pytest.approx(size_of(tmp_path / "run"), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({"train": {"cache": "another"}}, "[train] cache leaves out cache"),
+        ({"train": {"out": "cache/run"}}, "lies within"),
+        ({"regenerate": {"data": "prompts.jsonl", "out": "answers.jsonl"}}, "[extract] data leaves out answers.jsonl"),
+        ({"regenerate": {"out": "answers.jsonl"}}, "[regenerate] needs data"),
+        ({"eval": {"drafter": "another"}}, "[eval] drafter leaves out run/drafter"),
+        ({"eval": {}, "extract": {"val-fraction": 0}}, "keeps none"),
+        ({"eval": {"draft-tokens": 9}}, "more than the 3"),
+        ({"eval": {"data": "none.jsonl"}}, "[eval]: Found no data"),
+        ({"extract": {"dry-run": True}}, "Use `dflash run --dry-run`"),
+        ({"extract": {"layers": [40]}}, "[extract]: Cannot tap"),
+        ({"train": {"devices": "99"}}, "[train]: --devices 99 asks for GPU 99"),
+        ({"train": {"precision": "fp8"}}, "[train]: --precision fp8 needs GPUs"),
+        ({"train": {"sliding-window": 64}, "extract": {"keep-context": 16}}, "must slide"),
+    ],
+)
+def test_what_would_fail_later_is_refused_at_once(job, tmp_path, tables, message):
+    result = job(**tables)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert_nothing_is_written(tmp_path)
+
+
+def test_a_job_needs_a_config():
+    assert "needs --config FILE" in dflash("run").stderr
+
+
+def test_each_remedy_makes_the_job_fit(job, tmp_path, run, monkeypatch):
+    rows = str(write_rows(tmp_path / "rows.jsonl", chats(500)))
+
+    def forecast(**extract):
+        tables = ABSENT_GPUS | {"extract": ABSENT_GPUS["extract"] | {"data": rows, "val_fraction": 0.01} | extract}
+        return result_of(job("--dry-run", "--json", **tables))["forecast"]
+
+    parts = forecast()["disks"][0]["parts"]
+    monkeypatch.setattr(files, "free_bytes", lambda _: parts["run"] + int(0.37 * parts["cache"]))
+    too_large = forecast()
+    assert not too_large["fits"]
+    assert not any(stage["timed"] for stage in too_large["stages"])
+    remedies = [remedy["settings"] for remedy in too_large["remedies"]]
+    assert {"codec", "basis", "rolling", "limit"} <= {key for settings in remedies for key in settings}
+    for settings in remedies:
+        basis = {"basis": str(run)} if "basis" in settings else {}
+        assert forecast(**settings | basis)["fits"], settings
+
+
+def test_a_gpu_that_is_too_small_gets_remedies_in_words(job, monkeypatch):
+    tables = ABSENT_GPUS | {"train": ABSENT_GPUS["train"] | {"anchors": 512}}
+    needed = result_of(job("--dry-run", "--json", **tables))["forecast"]["stages"][1]["gpu_bytes"]
+    monkeypatch.setattr(machine, "gpu_bytes", lambda _: 2 * 10**9 + needed - 1)
+    text = job("--dry-run", **tables).stdout
+    assert "The job does not fit: train needs" in text
+    assert "[train] fsdp = true takes" in text
+    assert "[train] anchors = 256 takes" in text
+    assert "(computed)" in text
+
+
+def test_answers_that_do_not_exist_yet_are_assumed(job, tmp_path):
+    write_rows(tmp_path / "prompts.jsonl", [chat(f"cat {number}") for number in range(100)])
+    regenerate = {"data": "prompts.jsonl", "out": "answers.jsonl", "max-new-tokens": 100}
+    tables = ABSENT_GPUS | {"regenerate": regenerate, "extract": ABSENT_GPUS["extract"] | {"data": "answers.jsonl"}}
+    assumed = result_of(job("--dry-run", "--json", **tables))["forecast"]
+    assert assumed["stages"][0]["stage"] == "regenerate"
+    assert 100 * 100 < assumed["tokens"] < 100 * 130
+    assert any("assumed" in note and "100 tokens" in note for note in assumed["notes"])
+
+    write_rows(tmp_path / "answers.jsonl", [chat(f"cat {number}", "the dog") for number in range(30)])
+    piloted = result_of(job("--dry-run", "--json", **tables))["forecast"]
+    assert 100 * 10 < piloted["tokens"] < 100 * 30
+    assert any("like the 30" in note for note in piloted["notes"])

@@ -31,15 +31,16 @@ STAND_INS = """
 target = "target"
 [extract]
 target = "target"
-{basis}
+{line}
 [eval]
 target = "target"
 """
-ROADS = {  # the configs after the first, and the basis
+ROADS = {  # the configs after the first, and a line for [extract]
     "With a released drafter as basis": (["qwen3.6-27b-learned.toml"], 'basis = "released"'),
     "From nothing, first job: one rolling epoch": (["qwen3.6-27b-first.toml"], ""),
     "From nothing, second job: that drafter is the basis": (["qwen3.6-27b-learned.toml"], ""),
     "Without a basis: three rolling epochs": ([], ""),
+    "Without a basis and with a cap beyond the disk, which does not fit": ([], 'rolling = "100TB"'),
 }
 
 
@@ -63,8 +64,7 @@ def save_basis(folder: Path, hidden: int) -> None:
 
 @click.command(help=__doc__)
 @click.argument("folder", type=Path)
-@click.option("--config", "more", multiple=True, type=lambda path: Path(path).resolve(), help="To merge over each.")
-def main(folder: Path, more: tuple[Path]) -> None:
+def main(folder: Path) -> None:
     (folder / "data").mkdir(parents=True, exist_ok=True)
     os.chdir(folder)
     config = target_config("qwen3.6-27b")
@@ -82,10 +82,10 @@ def main(folder: Path, more: tuple[Path]) -> None:
         mock.patch("dflash_pipeline.cli.job.checks.require_run_or_room"),  # the first run is only its drafter
         mock.patch("dflash_pipeline.common.storage.files.free_bytes", return_value=free_bytes),
     ):
-        for title, (configs, basis) in ROADS.items():
+        for title, (configs, line) in ROADS.items():
             click.echo(f"\n# {title}\n")
-            Path("stand-ins.toml").write_text(STAND_INS.format(basis=basis))
-            paths = [CONFIGS / "qwen3.6-27b.toml", *(CONFIGS / name for name in configs), "stand-ins.toml", *more]
+            Path("stand-ins.toml").write_text(STAND_INS.format(line=line))
+            paths = [CONFIGS / "qwen3.6-27b.toml", *(CONFIGS / name for name in configs), "stand-ins.toml"]
             dflash(["run", "--dry-run", *(f"--config={path}" for path in paths)], standalone_mode=False)
 
 

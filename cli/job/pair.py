@@ -18,6 +18,7 @@ from dflash_pipeline.train.run.status import run_status
 
 from .handover import Pace, restart_pays, saved_share
 from .layout import CPU, Layout, as_option
+from .room import shortage
 from .settings import JobSettings
 from .stage import Call, Stage
 from .supervisor import Post, Supervisor
@@ -45,8 +46,12 @@ class Pair:
             return self._roll(extraction=None)
         extraction = self._extract()
         # Extraction posts its first news once the cache is planned, and any damage mended.
-        while supervisor.is_at_work("extract") and not (self.layout.together and self.cache.news):
+        while supervisor.is_at_work("extract") and not self.cache.news:
             supervisor.look()
+        if warning := shortage(self.job):
+            supervisor.display.say(warning)
+        if not self.layout.together:
+            supervisor.finish(extraction)
         if self._rolls():
             return self._roll(extraction)
         if not supervisor.is_at_work("extract"):

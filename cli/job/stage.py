@@ -18,6 +18,7 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.workers.processes import DYING_SECONDS, cause_of_death, exit_after
 
 LAST_WORDS_SECONDS = 2  # for the end of its stderr, which a stuck worker may hold open
+LEAVING_SECONDS = 10
 ERROR_PREFIX = "Error: "  # of the line with which a worker aborts
 
 
@@ -136,16 +137,11 @@ def _serve(descriptor: int) -> None:
         outcome = RuntimeError(f"{name} failed:\n{traceback.format_exc()}")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     pipe.send_bytes(pickle.dumps(outcome))
-    _leave()
+    last_resort = threading.Timer(LEAVING_SECONDS, os._exit, [0])  # a library may have left a thread that never ends
+    last_resort.daemon = True
+    last_resort.start()
 
 
 def _stop_once(*_: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise Stopped("`dflash run` ended this stage.")
-
-
-def _leave() -> None:
-    """Whatever threads a library has left, the supervisor must not wait for them."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)

@@ -2,6 +2,7 @@
 
 import re
 import resource
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,8 @@ def peak_gpu_bytes(device: torch.device) -> int:
 
 def cached_compile_seconds() -> float:
     """What this process has spent on compiling that the next one will find in torch's cache."""
+    if "torch._dynamo" not in sys.modules:
+        return 0.0
     from torch._dynamo.utils import calculate_time_spent
 
     spent = calculate_time_spent()

@@ -13,7 +13,7 @@ from dflash_pipeline.common.storage.store import Store
 from dflash_pipeline.extract.plan.corpus import Corpus, read_corpus
 from dflash_pipeline.extract.plan.planner import capped, plans_by_codec
 from dflash_pipeline.extract.plan.request import Request
-from dflash_pipeline.extract.plan.sizes import Plan, choose_plan
+from dflash_pipeline.extract.plan.sizes import Plan, choose_plan, learned_directions
 from dflash_pipeline.extract.plan.tokenizing import SAMPLE
 
 OFFERED_BITS = (LEARNED_BITS, LEARNED_BITS / 2)
@@ -66,6 +66,11 @@ class CacheOutline:
         codecs |= {f"{LEARNED} {bits}": learned_codec(bits) for bits in OFFERED_BITS}
         plans = plans_by_codec(replace(self.request, codecs=codecs), self.corpus)
         return [plan for plan in plans.values() if not plan.obstacle]
+
+
+def coefficients(manifest: Manifest) -> int | None:
+    """About how many a token has, under the learned codec."""
+    return None if manifest.bits is None else learned_directions(manifest.feature_shape.width, manifest.bits)
 
 
 def sketch(request: Request) -> Manifest:

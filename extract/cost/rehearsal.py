@@ -1,8 +1,9 @@
 """Seconds of real extraction into a scratch cache: some of the data's rows, and random weights at the true shapes."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ SHARDS = 5  # the first warms up
 SECONDS = 6.0  # of filling, by the computed rate
 MOST_BYTES = 2 * 10**9
 HELD_OUT_SHARE = 0.1
+LEAST_SHARE = 0.01  # of a time, however much of it torch counts as compiling
 DECODED_PROMPT = 16
 DECODED_TOKENS = 8
 
@@ -137,23 +139,23 @@ def _rehearse(script: Script, url: str, launch_seconds: float) -> ExtractionFigu
     first_samples = cache.training_samples[:2]
     tokens = cache.planned_tokens(first_samples)
     lengths = cache.index.read_lengths_of(first_samples).tolist()
-    warm_up_seconds = seconds_of(lambda: source.features_and_top_k(tokens, lengths, request.top_k), device)
-    compile_seconds = cached_compile_seconds()
+    warm_up_seconds = _warm_seconds(lambda: source.features_and_top_k(tokens, lengths, request.top_k), device)
     host_bytes = peak_host_bytes()
     calibrating = Calibrating(seed=0, basis_fc=request.basis.fc if request.basis else None)
-    calibration_seconds = seconds_of(lambda: write_common_files(cache, source, batcher, screening, calibrating), device)
-    calibration_seconds -= cached_compile_seconds() - compile_seconds
+    calibration_seconds = _warm_seconds(
+        partial(write_common_files, cache, source, batcher, screening, calibrating), device
+    )
 
     first_timed = sum(shard.array == keys.VALIDATION for shard in cache.shards) + 1
     filler.fill(cache.shards[:first_timed], lambda _: None)
     timed = cache.shards[first_timed:] or cache.shards[-1:]
-    rate = _flops(cache, timed, script.size) / seconds_of(lambda: filler.fill(timed, lambda _: None), device)
+    rate = _flops(cache, timed, script.size) / _warm_seconds(lambda: filler.fill(timed, lambda _: None), device)
 
     further_tokens = max(script.calibration_tokens - _calibrated_tokens(cache), 0)
     return ExtractionFigures(
         launch_seconds=launch_seconds,
-        warm_up_seconds=max(warm_up_seconds - compile_seconds, 0),
-        calibration_seconds=max(calibration_seconds, 0) + 2 * script.size.active * further_tokens / rate,
+        warm_up_seconds=warm_up_seconds,
+        calibration_seconds=calibration_seconds + 2 * script.size.active * further_tokens / rate,
         flops_per_second=rate,
         gpu_bytes=peak_gpu_bytes(device),
         libraries_bytes=libraries_bytes,
@@ -162,6 +164,13 @@ def _rehearse(script: Script, url: str, launch_seconds: float) -> ExtractionFigu
         decoding_seconds=decoding_seconds,
         timed=True,
     )
+
+
+def _warm_seconds(work: Callable[[], Any], device: torch.device) -> float:
+    """What it will take in the job, which finds in torch's cache whatever is compiled here."""
+    before = cached_compile_seconds()
+    seconds = seconds_of(work, device)
+    return max(seconds - (cached_compile_seconds() - before), LEAST_SHARE * seconds)
 
 
 def _random_model(config: Any, device: torch.device) -> Any:

@@ -5,7 +5,9 @@ import json
 import pytest
 import tomli_w
 
+from dflash_pipeline.api import ExtractSettings, JobSettings, TrainSettings
 from dflash_pipeline.cli.job.forecast import machine
+from dflash_pipeline.cli.job.room import shortage
 from dflash_pipeline.common.storage import files
 from support.chats import chat, chats, write_rows
 from support.commands import TINY_CACHE, TINY_RUN, dflash
@@ -41,7 +43,7 @@ def assert_nothing_is_written(folder):
 
 
 def test_a_rolling_job_takes_what_its_dry_run_said(job, tmp_path):
-    tables = {"extract": {"rolling": "3.6MB"}, "train": {"epochs": 2}, "eval": {"limit": 1, "max-new-tokens": 4}}
+    tables = {"extract": {"rolling": "2.95MB"}, "train": {"epochs": 2}, "eval": {"limit": 1, "max-new-tokens": 4}}
     forecast = result_of(job("--dry-run", "--json", **tables))["forecast"]
     assert_nothing_is_written(tmp_path)
     assert forecast["fits"]
@@ -53,7 +55,7 @@ def test_a_rolling_job_takes_what_its_dry_run_said(job, tmp_path):
     assert result["train"]["steps"] == forecast["steps"]
     assert result["eval"]["lossless"]
     (disk,) = forecast["disks"]
-    assert size_of(tmp_path / "cache") <= disk["parts"]["cache"] <= 3_600_000
+    assert size_of(tmp_path / "cache") <= disk["parts"]["cache"] <= 2_950_000
     assert disk["parts"]["run"] == pytest.approx(size_of(tmp_path / "run"), rel=0.05)
 
 
@@ -87,14 +89,14 @@ def test_a_job_needs_a_config():
 
 
 def test_each_remedy_makes_the_job_fit(job, tmp_path, run, monkeypatch):
-    rows = str(write_rows(tmp_path / "rows.jsonl", chats(500)))
+    rows = str(write_rows(tmp_path / "rows.jsonl", chats(700)))
 
     def forecast(**extract):
         tables = ABSENT_GPUS | {"extract": ABSENT_GPUS["extract"] | {"data": rows, "val_fraction": 0.01} | extract}
         return result_of(job("--dry-run", "--json", **tables))["forecast"]
 
     parts = forecast()["disks"][0]["parts"]
-    monkeypatch.setattr(files, "free_bytes", lambda _: parts["run"] + int(0.37 * parts["cache"]))
+    monkeypatch.setattr(files, "free_bytes", lambda _: parts["run"] + int(0.45 * parts["cache"]))
     too_large = forecast()
     assert not too_large["fits"]
     assert not any(stage["timed"] for stage in too_large["stages"])
@@ -129,3 +131,11 @@ def test_answers_that_do_not_exist_yet_are_assumed(job, tmp_path):
     piloted = result_of(job("--dry-run", "--json", **tables))["forecast"]
     assert 100 * 10 < piloted["tokens"] < 100 * 30
     assert any("like the 30" in note for note in piloted["notes"])
+
+
+def test_checkpoints_that_may_not_fit_beside_the_cache_get_a_warning(tmp_path, cache, monkeypatch):
+    extract = ExtractSettings(target="target", data="data", cache=cache)
+    job = JobSettings(extract=extract, train=TrainSettings(cache=cache, out=tmp_path / "run", **TINY_RUN))
+    assert shortage(job) is None
+    monkeypatch.setattr(files, "free_bytes", lambda _: 100_000)
+    assert "may fill up" in shortage(job)

@@ -14,6 +14,7 @@ from dflash_pipeline.common.target.hub import commit_of, model_folder, weight_fi
 from dflash_pipeline.train.run.status import run_status
 
 from ..checks import place
+from ..room import disk_of
 from .outline import JobOutline
 from .results import DiskForecast
 
@@ -29,8 +30,7 @@ class _Part:
 def disk_forecasts(outline: JobOutline) -> list[DiskForecast]:
     by_disk: dict[int | str, list[_Part]] = {}
     for part in _parts(outline):
-        disk = part.path if "://" in part.path else files.nearest_existing(Path(part.path)).stat().st_dev
-        by_disk.setdefault(disk, []).append(part)
+        by_disk.setdefault(disk_of(part.path), []).append(part)
     return [_forecast(parts) for parts in by_disk.values()]
 
 

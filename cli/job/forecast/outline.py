@@ -4,14 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dflash_pipeline.common.cache import FeatureCache, keys
-from dflash_pipeline.common.cache.manifest import Manifest
 from dflash_pipeline.common.data.resolve import load_template, open_reader
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.extract.cost.answers import AssumedAnswers, is_all_answered
 from dflash_pipeline.extract.cost.figures import Extractor
-from dflash_pipeline.extract.cost.outline import CacheOutline
+from dflash_pipeline.extract.cost.outline import CacheOutline, coefficients
 from dflash_pipeline.extract.cost.target_size import TargetSize
-from dflash_pipeline.extract.plan.sizes import learned_directions
 from dflash_pipeline.train.cost.command import outline_run
 from dflash_pipeline.train.cost.figures import Trainers
 from dflash_pipeline.train.cost.outline import RunOutline
@@ -53,7 +51,7 @@ def outline_job(job: JobSettings, layout: Layout, intent: Intent) -> JobOutline:
         planned = cache.as_cache(open_store(job.extract.cache))
         own = place(job.extract.cache)
         caches = [planned if place(url) == own else FeatureCache.open(url) for url in job.train.cache]
-        run = outline_run(job.train, caches, _coefficients(caches[0].manifest))
+        run = outline_run(job.train, caches, coefficients(caches[0].manifest))
 
     decoding_batches = {1} if job.eval else set()
     if job.regenerate and answers and layout.regenerate:
@@ -97,7 +95,3 @@ def _eval_prompts(job: JobSettings, planned: FeatureCache) -> int:
             reader = open_reader(settings, load_template(settings), planned.manifest.target_config["vocab_size"])
             return sum(1 for _ in reader.rows())
     return len(range(count)[settings.skip :][: settings.limit])
-
-
-def _coefficients(manifest: Manifest) -> int | None:
-    return None if manifest.bits is None else learned_directions(manifest.feature_shape.width, manifest.bits)

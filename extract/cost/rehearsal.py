@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -183,8 +184,10 @@ def _random_model(config: Any, device: torch.device) -> Any:
 def _decoding_seconds(model: Any, batch: int) -> float:
     """For a token of each prompt. It runs before the layers are compiled, as in `regenerate` and `eval`."""
     ids = torch.zeros(batch, DECODED_PROMPT, dtype=torch.long, device=model.device)
-    past = model(ids, use_cache=True, logits_to_keep=1).past_key_values
-    steps = [seconds_of(lambda: model(ids[:, :1], past_key_values=past), model.device) for _ in range(DECODED_TOKENS)]
+    argument = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+    memory = {argument: transformers.DynamicCache(config=model.config), "use_cache": True}
+    model(ids, logits_to_keep=1, **memory)
+    steps = [seconds_of(lambda: model(ids[:, :1], **memory), model.device) for _ in range(DECODED_TOKENS)]
     return float(np.median(steps))
 
 

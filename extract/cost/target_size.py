@@ -54,5 +54,5 @@ class TargetSize:
 
     def flops(self, lengths: np.ndarray, supervised: int) -> float:
         """The layers' matrices and causal attention for samples so long, and the head for supervised tokens."""
-        sizes = lengths.astype(float)
-        return 2 * (self.active * sizes.sum() + self.attention_width * np.square(sizes).sum() + self.head * supervised)
+        squares = float(np.square(lengths, dtype=float).sum())
+        return 2 * (self.active * float(lengths.sum()) + self.attention_width * squares + self.head * supervised)

@@ -32,7 +32,8 @@ def sliding_within(settings: TrainSettings, keep_context: int | None, init: Save
     if init:
         window = init.config.window
         all_slide = all(init.config.sliding)
-        remedy = f"{settings.init} does not. Extract with a --keep-context of at least its window, or without one."
+        other_context = f"with --keep-context {window}" if all_slide else "without --keep-context"
+        remedy = f"{settings.init} does not, so extract {other_context}."
     else:
         layers = settings.draft_layers or defaults.DRAFT_LAYERS
         window = settings.sliding_window or keep_context

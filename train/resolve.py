@@ -107,7 +107,8 @@ def _training_data(
     return TrainingData(
         caches=tuple(map(str, settings.cache)),
         follow=settings.follow,
-        follower=json_checksum([socket.gethostname(), str(Path(settings.out).absolute())]),
+        follower=json_checksum([socket.gethostname(), str(Path(settings.out).absolute()), settings.dry_run]),
+        is_trial=settings.dry_run,
         pack_tokens=pack_tokens,
         long_pack_tokens=max(pack_tokens, longest_sample),
         anchors=settings.anchors,

@@ -34,6 +34,7 @@ class Need:
     ranks: int  # that follow for this run
     sent: float  # differs in every file, which shows that its writer lives
     finished: bool = False  # the run has saved its last step
+    is_trial: bool = False  # a dry run, for which no extraction waits once it has gone
 
 
 def write_need(store: Store, follower: Follower, need: Need) -> None:

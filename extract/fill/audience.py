@@ -55,6 +55,6 @@ class Audience:
             return _Heard(need, before.is_live, before.silent_seconds + seconds)
         if self._is_first_look:
             return _Heard(need, is_live=False)
-        if follower.rank == 0:
+        if follower.rank == 0 and not need.is_trial:
             self._has_finished[follower.run] = need.finished
         return _Heard(need, is_live=True)

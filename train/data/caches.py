@@ -29,6 +29,12 @@ def open_caches(urls: Sequence[Location], follow: bool, staying_only: bool) -> l
             )
     if len({cache.url for cache in caches}) < len(caches):
         raise UserError("--cache names the same cache twice.")
+    rolling = [cache.url for cache in caches if cache.manifest.rolling]
+    if len(rolling) > 1 and not staying_only:  # two such runs could wait for each other for ever
+        raise UserError(
+            f"{' and '.join(rolling)} roll, and a run can follow only one such cache. Extract their data into one, or "
+            "add --staying-only."
+        )
     return caches
 
 

@@ -37,16 +37,16 @@ class ExtractorWatch:
         if state != "stopped" or self._state != "stopped" or status.done != self._done:
             self._last_sign_of_life = now
         if state != self._state:
-            self._announce(status)
+            self._announce(state, status)
         self._state = state
         self._done = status.done
         if now - self._last_sign_of_life > self.patience:
             raise UserError(f"{_has_died(status)}\nRun its `dflash extract` again, and then this command.")
 
-    def _announce(self, status: Status) -> None:
-        if status.state == "stopped":
+    def _announce(self, state: str, status: Status) -> None:
+        if state == "stopped":
             say(f"{_has_died(status)}\nTraining waits {self.patience:,.0f} s for it to be started again.")
-        elif status.state == "stalled":
+        elif state == "stalled":
             say(f"The extraction of {status.path} has stalled. `dflash status` shows its workers.")
         else:
             say(f"The extraction of {status.path} is going on again.")

@@ -14,7 +14,7 @@ import torch
 
 from dflash_pipeline.common.cache.rolling import Evicted
 from dflash_pipeline.common.console import say
-from dflash_pipeline.common.errors import Interrupted
+from dflash_pipeline.common.errors import Interrupted, UserError
 from dflash_pipeline.common.workers.heartbeats import Watchdog
 from dflash_pipeline.common.workers.signals import StopRequest
 
@@ -53,7 +53,6 @@ class PackFeed:
         self.watchdog = watchdog
         self.stop = stop
         self.following = following
-        self._finished = False
         self._requests: deque[_Request] = deque()
         self._threads = ThreadPoolExecutor(READERS, initializer=self._adopt_device)
         self._closed = threading.Event()
@@ -61,31 +60,44 @@ class PackFeed:
 
     def __enter__(self) -> Self:
         if self.following:
-            self.following.start()
+            self.following.begin()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)
         if self.following:
-            self.following.stop(self._finished)
+            self.following.end()
 
     def finish(self) -> None:
         """The run has saved its last step, so no extraction need wait for it to come back."""
-        self._finished = True
+        if self.following:
+            self.following.finish()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Pack:
+        self._request_ahead()
+        if not self._requests:
+            raise StopIteration
+        try:
+            return self._awaited(self._requests.popleft())
+        except UserError:
+            if self.following:
+                self.following.give_up()
+            raise
+
+    def _request_ahead(self) -> None:
         for plan in islice(self.plans, READ_AHEAD + 1 - len(self._requests)):
             if plan and self.following:
                 self.following.note_request(plan.position)
             starved = threading.Event()
             self._requests.append(_Request(plan, self._threads.submit(self._fetch, plan, starved), starved))
-        if not self._requests:
-            raise StopIteration
-        request = self._requests.popleft()
+        if self.following and len(self._requests) <= READ_AHEAD:
+            self.following.note_all_requested()
+
+    def _awaited(self, request: _Request) -> Pack:
         store = self.reader.caches[request.plan.cache if request.plan else 0].store
         extractor = ExtractorWatch(store, self.watchdog.usual_patience.seconds)
         while not wait([request.pack], POLL_SECONDS).done:

@@ -36,6 +36,7 @@ class PackPlan:
     position: int = 0  # in the endless series of epochs
     is_long: bool = False
     part: Part = WHOLE
+    window: int = STAYS
 
 
 class PackKind(NamedTuple):
@@ -80,14 +81,16 @@ class Packing:
         staying_only: bool = False,
     ) -> None:
         self.seed = seed
-        self.rolling: dict[int, Rolling] = {}  # by the number of each cache whose windows it takes
+        self.rolling_cache: int | None = None  # the one whose windows it takes. There is at most one.
+        self._rolling: Rolling | None = None
         long_capacity = max(int(cache.index.lengths.max()) for cache in caches)
         members = []
         packs = []
         for number, cache in enumerate(caches):
             parts = {STAYS: cache.held_out_samples if held_out else cache.staying_training_samples}
             if cache.manifest.rolling and not held_out and not staying_only:
-                self.rolling[number] = cache.manifest.rolling
+                self.rolling_cache = number
+                self._rolling = cache.manifest.rolling
                 parts |= _samples_by_window(cache, cache.manifest.rolling)
             for window, pool in _pools(parts):
                 first = pool[0]
@@ -118,8 +121,15 @@ class Packing:
         number = int(self._latest_order[epoch][place])
         pack = self.packs[number]
         samples = self.members[self.ends[number] - pack["size"] : self.ends[number]]
-        part = Part(int(pack["part"]), int(pack["parts"]))
-        return PackPlan(int(pack["cache"]), samples, (self.seed, epoch, number), position, bool(pack["is_long"]), part)
+        return PackPlan(
+            cache=int(pack["cache"]),
+            samples=samples,
+            seed=(self.seed, epoch, number),
+            position=position,
+            is_long=bool(pack["is_long"]),
+            part=Part(int(pack["part"]), int(pack["parts"])),
+            window=int(pack["window"]),
+        )
 
     def kinds(self) -> list[PackKind]:
         """With that of the blank pack, which stands in where a rank has no other."""
@@ -132,19 +142,26 @@ class Packing:
         longest = len(positions[::world])
         return plans + [None] * (longest - len(plans))
 
-    def turns_ahead(self, cache: int, epoch: int) -> np.ndarray:
-        """For each place in the epoch, the first turn of a rolling cache that a pack from there on is in."""
-        rolling = self.rolling[cache]
-        packs = self.packs[self._shuffle(epoch)]
-        rolls = (packs["cache"] == cache) & (packs["window"] != STAYS)
-        turns = np.full(len(packs), rolling.windows)
-        turns[rolls] = np.argsort(rolling.order(epoch))[packs["window"][rolls]]
-        return epoch * rolling.windows + np.minimum.accumulate(turns[::-1])[::-1]
+    def turns_ahead(self, epoch: int) -> np.ndarray:
+        """For each place in the epoch, the first turn of the rolling cache that a pack from there on is in."""
+        return np.minimum.accumulate(self._turns(self._shuffle(epoch), epoch)[::-1])[::-1]
+
+    def rolls_within(self, positions: range) -> bool:
+        """Whether any of these few packs is in a window."""
+        return any(self.plan(position).window != STAYS for position in positions)
+
+    def _turns(self, numbers: np.ndarray, epoch: int) -> np.ndarray:
+        """Of these packs. One that stays gets the next epoch's first."""
+        assert self._rolling is not None
+        windows = self.packs["window"][numbers]
+        within_the_epoch = np.argsort(self._rolling.order(epoch))[windows]
+        within_the_epoch[windows == STAYS] = self._rolling.windows
+        return epoch * self._rolling.windows + within_the_epoch
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
         if epoch > 0:
-            return self._window_by_window(order, epoch) if self.rolling else order
+            return self._window_by_window(order, epoch) if self._rolling else order
         # The first epoch takes each cache's pools in the order of their filling, and interleaves the caches evenly.
         shuffled = self.packs[order]
         by_cache_and_pool = order[np.lexsort((shuffled["pool"], shuffled["cache"]))]
@@ -153,13 +170,9 @@ class Packing:
 
     def _window_by_window(self, order: np.ndarray, epoch: int) -> np.ndarray:
         """The packs that stay are spread among the others, so that extraction is needed at an even pace."""
-        shuffled = self.packs[order]
-        series = [order[shuffled["window"] == STAYS]]
-        for cache, rolling in self.rolling.items():
-            rolls = (shuffled["cache"] == cache) & (shuffled["window"] != STAYS)
-            turns = np.argsort(rolling.order(epoch))[shuffled["window"][rolls]]
-            series.append(order[rolls][np.argsort(turns, kind="stable")])
-        return _interleaved(series)
+        stays = self.packs["window"][order] == STAYS
+        rolling = order[~stays]
+        return _interleaved([order[stays], rolling[np.argsort(self._turns(rolling, epoch), kind="stable")]])
 
 
 def _packed(cache: FeatureCache, samples: np.ndarray, capacity: int) -> list[list[int]]:

@@ -20,6 +20,7 @@ class TrainingData:
     caches: tuple[str, ...]
     follow: bool
     follower: str  # this run's name among those that follow a rolling cache
+    is_trial: bool  # a dry run
     pack_tokens: int
     long_pack_tokens: int  # for the samples that do not fit in that
     anchors: int  # in a pack

@@ -25,7 +25,7 @@ from dflash_pipeline.train.compute.loss import Loss
 from dflash_pipeline.train.compute.optimizer import Optimizer
 from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.data.feed import PackFeed
-from dflash_pipeline.train.data.following import Following
+from dflash_pipeline.train.data.following import Following, Seat
 from dflash_pipeline.train.data.order import PackPlan
 from dflash_pipeline.train.data.pack import Pack, PackReader, PackShape
 from dflash_pipeline.train.distributed.parallel import Replicated, Sharded
@@ -116,13 +116,20 @@ class Trainer:
         data = self.spec.data
         worker = self.team.worker
         shares = (data.training.share(data.positions(step), worker.rank, worker.world) for step in steps)
+        return self._feed(chain.from_iterable(shares), self._following(steps))
+
+    def _following(self, steps: range) -> Following | None:
+        data = self.spec.data
+        worker = self.team.worker
         ranks_with_packs = min(worker.world, data.batch_packs)
-        following = None
-        if data.training.rolling and worker.rank < ranks_with_packs:
-            positions = range(steps.start * data.batch_packs, steps.stop * data.batch_packs)
-            follower = Follower(data.follower, worker.rank)
-            following = Following(self.reader.caches, data.training, positions, follower, ranks_with_packs)
-        return self._feed(chain.from_iterable(shares), following)
+        positions = range(steps.start * data.batch_packs, steps.stop * data.batch_packs)
+        if data.training.rolling_cache is None or worker.rank >= ranks_with_packs:
+            return None
+        if data.is_trial and not data.training.rolls_within(positions):
+            return None
+        seat = Seat(Follower(data.follower, worker.rank), ranks_with_packs, data.is_trial)
+        store = self.reader.caches[data.training.rolling_cache].store
+        return Following(store, seat, data.training, positions, self.team.stop)
 
     def step(self, packs: Iterator[Pack], lr: float) -> StepResult:
         began = time.perf_counter()

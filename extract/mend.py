@@ -111,6 +111,8 @@ def _rebuild_planned_files(cache: FeatureCache, request: Request, damaged: list[
     say(f"Planning again, to rebuild {', '.join(damaged)}.")
     for file in planned_again(cache.store, request, cache.manifest):
         if file.key in damaged and Record.of([file.data]) == cache.ledger.record(file.key):
+            if cache.manifest.cap:  # there is no room for both
+                cache.store.delete(file.key)
             cache.store.write(file.key, [file.data])
             damaged.remove(file.key)
     if damaged:

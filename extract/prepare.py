@@ -40,7 +40,7 @@ def mended_cache(store: Store, request: Request, rules: MendRules) -> FeatureCac
     cache = FeatureCache(store, manifest)
     _refuse_changes(cache, request)
     mend(cache, request, rules)
-    if manifest.rolling:
+    if manifest.cap:
         discard_unrecorded(cache)
     return cache
 

@@ -75,6 +75,12 @@ class Manifest:
         return f"{self.identity} {calibration} {shard.key}".ljust(STAMP_BYTES).encode()
 
     @property
+    def cap(self) -> int | None:
+        """Of --rolling. It also binds a cache that fits under it whole, and so does not roll."""
+        cap = self.settings.get("rolling")
+        return None if cap is None else int(cap)
+
+    @property
     def feature_shape(self) -> FeatureShape:
         return FeatureShape(len(self.layers), self.target_config["hidden_size"])
 

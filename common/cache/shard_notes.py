@@ -6,10 +6,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from dflash_pipeline.common.storage.store import read_whole
+
 from .damage import FOREIGN, DamagedCache, damage_error
 from .entry_fields import first_choices, tokens_of
 from .keys import SET_ASIDE, set_aside_key
-from .ledger import ShardNotes, Unfilled
+from .ledger import ShardNotes
 from .reader import FeatureCache
 from .shard import Shard
 
@@ -56,7 +58,7 @@ def write_set_aside_list(cache: FeatureCache, shard: Shard, notes: ShardNotes) -
 
 
 class SetAside:
-    """The samples that are set aside in a cache's filled shards. It reads each record once."""
+    """The samples that are set aside in the shards that a cache has filled. It reads each record once."""
 
     def __init__(self, cache: FeatureCache) -> None:
         self.cache = cache
@@ -64,9 +66,19 @@ class SetAside:
 
     def samples(self) -> list[int]:
         lists = self.cache.store.sizes(SET_ASIDE)
-        for shard in self.cache.shards if lists else []:
-            is_new = set_aside_key(shard.key) in lists and shard.key not in self._by_shard
-            if is_new and self.cache.ledger.is_done(shard.key):
-                with suppress(DamagedCache, Unfilled):  # the check reports the one, and the other is an eviction
+        for place, shard in enumerate(self.cache.shards if lists else []):
+            if set_aside_key(shard.key) not in lists or shard.key in self._by_shard:
+                continue
+            rolling = self.cache.manifest.rolling
+            if rolling and place >= rolling.staying:
+                self._take_list(shard)
+            elif self.cache.ledger.is_done(shard.key):
+                with suppress(DamagedCache):  # which is for the check to report
                     self._by_shard[shard.key] = self.cache.ledger.shard_notes(shard.key).set_aside
         return sorted(sample for samples in self._by_shard.values() for sample in samples)
+
+    def _take_list(self, shard: Shard) -> None:
+        """It outlasts an eviction, which the record does not."""
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError, RecursionError):
+            lines = read_whole(self.cache.store, set_aside_key(shard.key)).splitlines()
+            self._by_shard[shard.key] = [int(json.loads(line)["sample"]) for line in lines]

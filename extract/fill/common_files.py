@@ -62,11 +62,14 @@ def _first_features(
     """In batches, as many as the codec wants. Later samples stand in for those that will be set aside."""
     shape = cache.manifest.feature_shape
     untried = cache.training_samples
-    available = int(cache.index.read_lengths_of(untried).sum())
+    available = int(cache.index.lengths_of(untried).sum())
     wanted = calibration_tokens(cache.manifest.codec_of(), shape, available=available)
 
     def sound_features(batch: range) -> list[Tensor]:
-        features = source.features(cache.planned_tokens(batch), cache.index.read_lengths_of(batch).tolist())
+        tokens = cache.planned_tokens(batch)
+        features = source.features(tokens, cache.index.read_lengths_of(batch).tolist())
+        if cache.manifest.keep_context:
+            features = features[tokens.kept_places(cache.manifest.keep_context)]
         if sound_tokens(features, shape.taps).all():
             return [features]
         if len(batch) > 1:
@@ -76,7 +79,7 @@ def _first_features(
 
     lacking = wanted
     while lacking > 0 and untried:
-        tokens_so_far = np.cumsum(cache.index.read_lengths_of(untried))
+        tokens_so_far = np.cumsum(cache.index.lengths_of(untried))
         samples = untried[: int(np.searchsorted(tokens_so_far, lacking)) + 1]
         untried = untried[len(samples) :]
         say(f"Calibrating on {tokens_so_far[len(samples) - 1]:,} tokens.")

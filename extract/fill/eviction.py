@@ -26,12 +26,12 @@ def discard_unrecorded(cache: FeatureCache) -> None:
 
 def require_within_cap(cache: FeatureCache) -> None:
     """Before the first shard. Planning could only reckon with the sizes of the other files, which exist by now."""
-    rolling = cache.manifest.rolling
-    if rolling is None:
+    cap = cache.manifest.cap
+    if cap is None:
         return
     others = sum(cache.ledger.record(key).size for key in (*cache.manifest.files, *keys.COMMON_FILES))
     peak = others + sum(shard.size for shard in cache.staying_shards) + cache.windows_bytes
-    if peak > rolling.cap:
+    if peak > cap:
         raise UserError(
             f"The cache would take {human_size(peak)}, which is more than --rolling allows, because the target's "
             "embedding and head are larger than its config says. Correct `tie_word_embeddings` or `vocab_size` there."

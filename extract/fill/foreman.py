@@ -69,7 +69,7 @@ class Foreman:
         frozen = [str(rank) for rank in sorted(self.dismissed) if not self.watches[rank].is_finished]
         if frozen and launched():
             raise UserError(
-                f"The cache is complete, but rank {', '.join(frozen)} is still frozen. This error makes the "
+                f"The extraction is done, but rank {', '.join(frozen)} is still frozen. This error makes the "
                 "launcher end it."
             )
 
@@ -174,7 +174,7 @@ class Foreman:
 
     def _has_room_for(self, task: int, holder: int) -> bool:
         """Under a cap, what the dismissed `holder` had begun to write must go before another worker starts."""
-        if self._roller is None or task == COMMON_TASK or (task, holder) in self._cleared:
+        if not self.cache.manifest.cap or task == COMMON_TASK or (task, holder) in self._cleared:
             return True
         key = shard_of(task, self.cache.shards).key
         with suppress(UserError), impatient():

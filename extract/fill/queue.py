@@ -65,6 +65,6 @@ class ShardQueue:
         try:
             yield
         except RuntimeError:  # the first machine is gone, which is fine if the others left nothing to do
-            if self.cache.unfinished():
+            if self.cache.manifest.rolling or self.cache.unfinished():
                 raise UserError("Lost the connection to the first machine. Run the same command to resume.") from None
             self._board_is_gone = True

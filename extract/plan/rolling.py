@@ -29,22 +29,23 @@ SMALL_FILES_BYTES = 32_000  # the manifests, zarr's metadata, the bulletin and t
 def within_cap(plan: Plan, cap: int, samples: np.ndarray, rules: PlacementRules) -> Plan:
     """The plan as it is, if all of it fits. `samples` are the corpus's."""
     room = int(cap * (1 - DISK_SHARE)) - _other_bytes(plan)
-    if _shard_bytes(plan).sum() <= room and _spool_bytes(plan) <= room:
+    spool = _spool_bytes(plan)
+    if _shard_bytes(plan).sum() + spool <= room:
         return plan
     window_bytes = min(WINDOWS_SHARE * (room - _held_out_bytes(plan)) / SLOTS, LARGEST_WINDOW_BYTES)
     plan = _with_small_shards(plan, window_bytes / SHARDS_IN_A_WINDOW, samples, rules)
     sizes = _shard_bytes(plan)
     held_out = sum(shard.array != TRAINING for shard in plan.manifest.shards(plan.index))
     largest = int(sizes[held_out:].max())
-    least = max(min(_held_out_bytes(plan) + SLOTS * largest, int(sizes.sum())), _spool_bytes(plan))
+    least = min(_held_out_bytes(plan) + max(SLOTS * largest, spool), int(sizes.sum()) + spool)
     if room < least:
         raise _too_small(plan, cap, least)
-    if sizes.sum() <= room:
+    if sizes.sum() + spool <= room:
         return plan
 
     window_shards = max(int(window_bytes // largest), 1)
     slots_bytes = SLOTS * window_shards * largest
-    staying = int(np.searchsorted(np.cumsum(sizes), room - slots_bytes, side="right"))
+    staying = int(np.searchsorted(np.cumsum(sizes), room - max(slots_bytes, spool), side="right"))
     rolling = Rolling(cap, len(sizes), staying, window_shards, rules.seed)
     peak = _other_bytes(plan) + int(sizes[:staying].sum()) + slots_bytes
     return replace(plan, manifest=replace(plan.manifest, rolling=rolling), size=peak)
@@ -82,7 +83,7 @@ def _held_out_bytes(plan: Plan) -> int:
 
 
 def _spool_bytes(plan: Plan) -> int:
-    """Planning keeps the tokens on the cache's disk, before there is any shard."""
+    """Planning keeps the tokens on the cache's disk. It does so again to mend the plan, in the windows' room."""
     return WORD.itemsize * int(plan.index.read_lengths.sum())
 
 

@@ -64,7 +64,7 @@ def test_a_frozen_worker_on_another_machine_is_left_behind(tmp_path, cache, targ
         forked(command, partial(freeze_rank_one, second, tmp_path)) as other,
     ):
         assert exit_code(leader) == 1
-        assert "The cache is complete, but rank 1 is still frozen" in log.read_text()
+        assert "The extraction is done, but rank 1 is still frozen" in log.read_text()
         os.kill(other.pid, signal.SIGCONT)
         assert exit_code(other) is not None
     extract_to(folder, target, data)

@@ -64,6 +64,13 @@ def test_what_is_kept_is_what_the_whole_cache_has_at_those_positions(tmp_path, k
         assert relative_error(ours.features, theirs.features[ours.positions]) < 1e-3
 
 
+def test_the_codec_is_calibrated_on_what_is_stored(tmp_path, target, trace_file):
+    extract_to(tmp_path, target, trace_file, codec="bf16", keep_context=CONTEXT, val_fraction=0)
+    cache = FeatureCache.open(tmp_path)
+    stored = torch.cat([sample.features for sample in cache])
+    assert relative_error(cache.calibration().rms, stored.square().mean(0).sqrt()) < 1e-3
+
+
 def test_it_mends(tmp_path, kept, target, trace_file):
     copy = shutil.copytree(kept, tmp_path / "cache")
     flip_bit(copy / "features/c/0/0")

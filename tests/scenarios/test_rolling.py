@@ -8,10 +8,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from dflash_pipeline.api import FeatureCache, UserError, inspect, status
+from dflash_pipeline.common.cache.ledger import ShardNotes
+from dflash_pipeline.common.cache.shard_notes import write_set_aside_list
+from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.train.data import extractor
 from dflash_pipeline.train.data.pack import PackReader
 from support.buckets import s3_folder
@@ -48,6 +52,8 @@ def rolled(tmp_path_factory, target, data):
     with pytest.MonkeyPatch.context() as patch, sizes_watched(rolled.cache) as rolled.sizes:
         patch.setattr(PackReader, "read", noting_read)
         with extracting(rolled.cache, target, data):
+            train_to(folder / "dry", rolled.cache, **RUN, dry_run=True)  # which must neither end nor prolong it
+            rolled.plans.clear()
             rolled.steps = train_to(rolled.run, rolled.cache, **RUN).steps
     assert FeatureCache.open(rolled.cache).manifest.rolling.windows >= 6
     return rolled
@@ -81,7 +87,7 @@ def test_an_evicted_shard_is_called_so_and_is_no_damage(rolled, cache):
             assert opened[sample].features.equal(expected.features)
 
 
-def test_without_extraction_only_what_stays_is_trained_on_and_only_if_asked(tmp_path, rolled, monkeypatch):
+def test_without_extraction_only_what_stays_is_trained_on_and_only_if_asked(tmp_path, rolled, monkeypatch, capsys):
     cache = shutil.copytree(rolled.cache, tmp_path / "cache")
     with pytest.raises(UserError, match=r"rolls: only \d+ of its"):
         train_to(tmp_path / "refused", cache)
@@ -89,6 +95,33 @@ def test_without_extraction_only_what_stays_is_trained_on_and_only_if_asked(tmp_
     monkeypatch.setattr(extractor, "LOOK_SECONDS", 0.1)
     with pytest.raises(UserError, match=r"(?s)no extractor is running.*saved at step"):
         train_to(tmp_path / "alone", cache, **RUN, stall_timeout=3)
+    assert "no extractor is running" in capsys.readouterr().err
+    with pytest.raises(UserError, match="can follow only one"):
+        train_to(tmp_path / "refused", [cache, rolled.cache], **RUN)
+
+
+def test_a_cache_that_just_fits_is_mended_within_the_cap_too(tmp_path, cache, target, data):
+    cap = inspect(cache).bytes + 70_000
+    assert extract_to(tmp_path, target, data, rolling=str(cap)).complete
+    for key in ("meta/frozen.safetensors", "meta/target/tokenizer.json", "features/c/0/0"):
+        flip_bit(tmp_path / key)
+    write = FolderStore.write
+    peaks = []
+
+    def watched_write(store, key, parts):
+        peaks.append(sum(store.sizes().values()) + sum(len(part) for part in parts))
+        write(store, key, parts)
+
+    with mock.patch.object(FolderStore, "write", watched_write):
+        assert extract_to(tmp_path, target, data, rolling=str(cap), verify=True).complete
+    assert max(peaks) <= cap
+
+
+def test_samples_that_were_set_aside_are_counted_after_their_eviction(tmp_path, rolled):
+    cache = FeatureCache.open(shutil.copytree(rolled.cache, tmp_path / "cache"))
+    shard = next(shard for shard in cache.shards if shard.key in cache.evicted())
+    write_set_aside_list(cache, shard, ShardNotes(1, 1, "", [shard.samples[0]]))
+    assert inspect(cache.url).set_aside == [shard.samples[0]]
 
 
 def test_a_damaged_cache_is_mended_within_the_cap(tmp_path, rolled, target, data):

@@ -22,6 +22,7 @@ class _Row:
     report: Report | None = None
     reported: float = 0
     activity: str = ""
+    said: str = ""  # its last plain line
 
     def text(self) -> str:
         is_moving = time.monotonic() - self.reported < FRESH_SECONDS
@@ -74,8 +75,8 @@ class Display:
         with self._changing:
             row = self._rows.pop(stage)
             self._bars.remove_task(row.task)
-        if row.report:
-            self.say(f"{stage}: {row.report.title}: {row.report.text}")
+        if row.report and not row.said.startswith(text := f"{row.report.title}: {row.report.text}"):
+            self.say(f"{stage}: {text}")
 
     def hear(self, stage: str, line: str) -> None:
         """A line of a stage's stderr."""
@@ -100,6 +101,7 @@ class Display:
             self._bars.update(row.task, description=text)
         if not self._on_terminal and time.monotonic() - row.last_line > PLAIN_LINE_SECONDS:
             self.say(f"{stage}: {text}")
+            row.said = text
             row.last_line = time.monotonic()
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from dflash_pipeline.common.errors import UserError
 
+from .values import is_missing
+
 # Within each group the names mean the same, and the earlier one wins.
 MESSAGES = ("messages", "conversations", "conversation")
 PROMPTS = ("instruction", "prompt", "question", "query", "input")
@@ -46,7 +48,7 @@ class Renames:
         for known in chosen:
             for rival in _rivals(known):
                 columns.pop(rival, None)
-        return {name: value for name, value in (columns | chosen).items() if value is not None}
+        return {name: value for name, value in (columns | chosen).items() if not is_missing(value)}
 
     def count_known(self, header: list[str]) -> int:
         """How many known columns a CSV's header names, or 0 if they cannot make a row."""

@@ -9,7 +9,7 @@ from dflash_pipeline.common.errors import RowError
 from .columns import REASONING, SYSTEM, Columns
 from .conversation import END_THINK, THINK, Conversation, Message
 from .limits import require_shallow
-from .values import as_list, as_object, as_text, first_filled
+from .values import as_list, as_object, as_text, first_filled, is_missing
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -38,7 +38,7 @@ def conversation_of(messages: list[Message], columns: Columns) -> Conversation:
 def parse_message(item: Any) -> Message:
     if not isinstance(item, dict):
         raise RowError("a message is not an object")
-    keys = {key.lower(): value for key, value in item.items() if value is not None}
+    keys = {key.lower(): value for key, value in item.items() if not is_missing(value)}
     speaker = _word(keys.get("role", keys.get("from", "")))
     if speaker not in ROLES:
         raise RowError(f"unknown role ({speaker[:40]!r})")

@@ -1,6 +1,7 @@
 """The values inside a row, as the type that is needed. A list or an object may also come as JSON text."""
 
 import json
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,11 @@ def parse_json(text: str, what: str = "JSON") -> Any:
         return json.loads(text)
     except ValueError as error:
         raise RowError(f"invalid {what} ({error})") from None
+
+
+def is_missing(value: Any) -> bool:
+    """pandas gives NaN for an empty cell, and Python's JSON keeps it."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_list(value: Any, name: str) -> list[Any]:

@@ -21,7 +21,7 @@ def read(columns: Columns) -> Tokenized | None:
     mask = _loss_mask(columns, ids)
     if len(mask) != len(ids) or not all(type(token) is int for token in ids):
         raise RowError("input_ids must be integers, and as many as in loss_mask or labels")
-    is_real = as_list(columns.get("attention_mask") or [1] * len(ids), "attention_mask")
+    is_real = _as_mask(columns.get("attention_mask") or [1] * len(ids), "attention_mask")
     if len(is_real) != len(ids):
         raise RowError("attention_mask and input_ids differ in length")
     return Tokenized(list(compress(ids, is_real)), list(compress(mask, is_real)))
@@ -29,10 +29,18 @@ def read(columns: Columns) -> Tokenized | None:
 
 def _loss_mask(columns: Columns, ids: list[Any]) -> list[bool]:
     if "loss_mask" in columns:
-        return [bool(value) for value in as_list(columns["loss_mask"], "loss_mask")]
+        return _as_mask(columns["loss_mask"], "loss_mask")
     if "labels" not in columns:
         raise RowError("input_ids come without loss_mask or labels")
     labels = as_list(columns["labels"], "labels")
     if any(label not in (IGNORED_LABEL, token) for label, token in zip(labels, ids)):
         raise RowError("labels must equal input_ids, unshifted, or be -100")
     return [label != IGNORED_LABEL for label in labels]
+
+
+def _as_mask(value: Any, name: str) -> list[bool]:
+    """Python would take "0", -100 and NaN for true."""
+    weights = [weight or 0 for weight in as_list(value, name)]
+    if not all(isinstance(weight, int | float) and weight >= 0 for weight in weights):
+        raise RowError(f"{name} must hold 0 and 1, as numbers")
+    return [weight > 0 for weight in weights]

@@ -1,6 +1,7 @@
 """One conversation gives the same tokens and mask in every form."""
 
 import json
+from math import nan
 
 import pytest
 
@@ -177,9 +178,20 @@ def test_every_way_of_writing_tools_gives_the_same(name):
         ),
         ({"input_ids": [1, 2], "labels": [2, IGNORED]}, "unshifted"),
         ({"input_ids": [1, 2]}, "without loss_mask"),
+        ({"input_ids": [1, 2], "loss_mask": ["0", "1"]}, "loss_mask must hold 0 and 1"),
+        ({"input_ids": [1, 2], "loss_mask": [IGNORED, 2]}, "loss_mask must hold 0 and 1"),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "attention_mask": [1, nan]}, "attention_mask must hold 0 and 1"),
+        ({"prompt": QUESTION, "completion": nan}, "dflash regenerate"),
+        (chat(nan, ANSWER), "has no content"),
         (7, "not a JSON object"),
     ],
 )
 def test_unusable_rows_say_why(row, reason):
     with pytest.raises(RowError, match=reason):
         samples_of(row, "qwen3_6")
+
+
+@pytest.mark.parametrize("column", ["input", "system", "reasoning", "tools", "messages"])
+def test_a_cell_that_pandas_left_empty_is_not_the_word_nan(column):
+    row = {"instruction": QUESTION, "output": ANSWER}
+    assert words(row | {column: nan}, "qwen3") == words(row, "qwen3")

@@ -11,6 +11,8 @@ from dflash_pipeline.common.cache.entry_fields import tokens_of
 from dflash_pipeline.train.compute.attention import TILE, in_tiles, visibility
 from dflash_pipeline.train.model.architectures import CONFIGS
 from dflash_pipeline.train.model.config import Reach
+from support.chats import chat, chats, write_rows
+from support.commands import extract_to
 from support.trainers import errors_against, first_pack, make_trainer, step_gradients
 
 
@@ -106,3 +108,20 @@ def test_the_warmed_path_matches_sdpa_never_traces_again_and_refuses_a_second_th
             compiled.pack_pass(replace(blank, entries=blank.entries[:64]), backward=False)
     assert not traces and "belongs to the thread" in refusals[0]
     assert max(errors_against(expected, found).values()) < 1e-4
+
+
+def test_long_packs_are_warmed_too(tmp_path, target, monkeypatch):
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    long_rows = [chat(f"{'a cat ' * 50}{number}", "the dog ran " * 20) for number in range(3)]
+    data = write_rows(tmp_path / "data.jsonl", [*chats(4), *long_rows])
+    extract_to(tmp_path / "cache", target, data, val_fraction=0.5)
+    options = {"head_gradient": "exact", "draft_layers": 1, "batch_packs": 4}
+    plain = make_trainer(tmp_path / "cache", **options)
+    compiled = make_trainer(tmp_path / "cache", "aot_eager", **options)
+    for packing in (compiled.spec.data.training, compiled.spec.data.held_out):
+        assert [kind.is_long for kind in packing.kinds()] == [False, True]
+    with compiled.compiler.warmed(compiled.warm_up):
+        found = step_gradients(compiled)
+        assert compiled.validate().loss == pytest.approx(plain.validate().loss, rel=1e-4)
+    assert max(errors_against(step_gradients(plain), found).values()) < 1e-4

@@ -25,10 +25,12 @@ def choose_drafter(settings: TrainSettings, init: SavedDrafter | None, manifest:
     return config
 
 
-def sliding_within(settings: TrainSettings, keep_context: int | None, init: SavedDrafter | None) -> TrainSettings:
+def sliding_within(settings: TrainSettings, manifests: list[Manifest], init: SavedDrafter | None) -> TrainSettings:
     """A cache that lacks the distant context needs a drafter that will never see any. A new one gets such a window."""
-    if keep_context is None:
+    contexts = [manifest.keep_context for manifest in manifests if manifest.keep_context]
+    if not contexts:
         return settings
+    keep_context = min(contexts)
     if init:
         window = init.config.window
         all_slide = all(init.config.sliding)

@@ -37,8 +37,7 @@ def resolve(settings: TrainSettings, separates_prompts: bool = True, begun_pack_
     init = SavedDrafter.open(settings.init) if settings.init else None
     if init:
         init.warn_if_changed()
-    contexts = [cache.manifest.keep_context for cache in caches]
-    settings = sliding_within(settings, min(filter(None, contexts), default=None), init)
+    settings = sliding_within(settings, [cache.manifest for cache in caches], init)
     drafter = choose_drafter(settings, init, caches[0].manifest)
     say_what_is_lacking(caches, init.tensor(FC) if init else None)
     data = _training_data(settings, caches, separates_prompts, begun_pack_tokens)

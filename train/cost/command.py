@@ -23,8 +23,7 @@ STEP_SECONDS = 1.5  # a rehearsed step has no more packs than fit in this
 def planned_drafter(settings: TrainSettings, manifests: list[Manifest]) -> DrafterConfig:
     """It refuses what `train` would, but for an --init of other weights: no plan says yet which the target has."""
     init = SavedDrafter.open(settings.init) if settings.init else None
-    contexts = [manifest.keep_context for manifest in manifests]
-    settings = sliding_within(settings, min(filter(None, contexts), default=None), init)
+    settings = sliding_within(settings, manifests, init)
     return choose_drafter(replace(settings, retarget=True), init, replace(manifests[0], fingerprints={"target": ""}))
 
 

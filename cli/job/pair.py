@@ -13,6 +13,7 @@ from dflash_pipeline.common.status import News
 from dflash_pipeline.common.storage.store import open_store
 from dflash_pipeline.extract.fill.board import WAITING_FOR_TRAINING
 from dflash_pipeline.train.command import Trained
+from dflash_pipeline.train.data.extractor import WAITING_FOR_EXTRACTION
 from dflash_pipeline.train.run.folder import BULLETIN
 from dflash_pipeline.train.run.status import run_status
 
@@ -25,7 +26,6 @@ from .supervisor import Post, Supervisor
 
 EXTRACT = "dflash_pipeline.extract.command:extract"
 TRAIN = "dflash_pipeline.train.command:train"
-WAITING_FOR_EXTRACTION = "waiting for extraction"
 LEAVING_SECONDS = 3 * PERIOD_SECONDS  # for a rolling extraction to notice that its followers have finished
 
 

@@ -9,6 +9,7 @@ from dflash_pipeline.common.status import Status
 from dflash_pipeline.common.storage.store import Store
 
 LOOK_SECONDS = 5
+WAITING_FOR_EXTRACTION = "waiting for extraction"  # a rank's activity, at which `dflash run` starts an extractor
 
 
 class ExtractorWatch:

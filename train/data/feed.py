@@ -18,7 +18,7 @@ from dflash_pipeline.common.errors import Interrupted, UserError
 from dflash_pipeline.common.workers.heartbeats import Watchdog
 from dflash_pipeline.common.workers.signals import StopRequest
 
-from .extractor import ExtractorWatch
+from .extractor import WAITING_FOR_EXTRACTION, ExtractorWatch
 from .following import Following
 from .order import PackPlan
 from .pack import Pack, PackReader
@@ -130,7 +130,7 @@ class PackFeed:
         self.stop.raise_if_requested()
         if self.following:
             self.following.require_heard()
-        self.watchdog.doing("waiting for extraction")
+        self.watchdog.doing(WAITING_FOR_EXTRACTION)
         if time.monotonic() - self._last_notice > NOTICE_SECONDS:
             say("Waiting for `dflash extract` to fill more shards.")
             self._last_notice = time.monotonic()

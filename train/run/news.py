@@ -8,6 +8,7 @@ from pathlib import Path
 from dflash_pipeline.common.status import News, WorkerNews, note_error, posting, reporting
 from dflash_pipeline.common.storage.folder import FolderStore
 from dflash_pipeline.common.workers.heartbeats import Watchdog
+from dflash_pipeline.train.data.extractor import WAITING_FOR_EXTRACTION
 
 from .folder import BULLETIN, may_write
 
@@ -47,4 +48,4 @@ class TrainingNews:
 def waiting_news(patience: float) -> News:
     """Before the caches are planned, when the run has no length yet."""
     now = time.time()
-    return News(0, 0, [WorkerNews(0, "waiting for extraction", now)], now, patience)
+    return News(0, 0, [WorkerNews(0, WAITING_FOR_EXTRACTION, now)], now, patience)

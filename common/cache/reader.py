@@ -155,6 +155,9 @@ class FeatureCache:
             masks.append(chunk.mask[wanted])
         return Tokens(np.concatenate(ids, dtype=np.int64), np.concatenate(masks))
 
+    def supervised_tokens(self, sample: int) -> int:
+        return int(self.planned_tokens(range(sample, sample + 1)).mask.sum())
+
     def stored_tokens(self, samples: range) -> Tokens:
         """Those of the planned tokens that get an entry."""
         tokens = self.planned_tokens(samples)

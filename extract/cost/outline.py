@@ -19,6 +19,18 @@ from dflash_pipeline.extract.plan.tokenizing import SAMPLE
 OFFERED_BITS = (LEARNED_BITS, LEARNED_BITS / 2)
 
 
+class _UnwrittenCache(FeatureCache):
+    """It has no files, and answers what packing asks from the plan."""
+
+    def __init__(self, store: Store, plan: Plan, corpus: Corpus) -> None:
+        super().__init__(store, plan.manifest)
+        self.index = plan.index
+        self._supervised = corpus.samples["supervised"][plan.order]
+
+    def supervised_tokens(self, sample: int) -> int:
+        return int(self._supervised[sample])
+
+
 @dataclass(frozen=True)
 class CacheOutline:
     request: Request
@@ -55,10 +67,7 @@ class CacheOutline:
         return max(shard.size for shard in self.plan.manifest.shards(self.plan.index))
 
     def as_cache(self, store: Store) -> FeatureCache:
-        """One that answers from its manifest and its index, and has no files."""
-        cache = FeatureCache(store, self.plan.manifest)
-        cache.index = self.plan.index
-        return cache
+        return _UnwrittenCache(store, self.plan, self.corpus)
 
     def alternatives(self) -> list[Plan]:
         """The whole cache under every codec that could be calibrated, if need be with a basis. Most faithful first."""

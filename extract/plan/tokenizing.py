@@ -30,6 +30,7 @@ SAMPLE = np.dtype(
     [
         ("length", "i8"),  # the tokens that are stored
         ("read", "i8"),  # those that the target reads
+        ("supervised", "i8"),
         ("source", "i8"),
         ("line", "i8"),
         ("row", "i8"),
@@ -86,7 +87,8 @@ def _tokenize(rows: list[Row], reader: Reader, rules: SampleRules) -> TokenizedB
         for sample in made.samples:
             words.append(sample.words())
             stored = len(sample.kept_places(rules.keep_context))
-            samples.append((stored, len(sample), row.source, row.line, row.number, made.group, sample.prompt_key()))
+            lengths = (stored, len(sample), np.count_nonzero(sample.mask))
+            samples.append((*lengths, row.source, row.line, row.number, made.group, sample.prompt_key()))
         counts.add(made.counts)
     counts.rejected = len(rejections)
     return TokenizedBatch(np.concatenate(words), np.array(samples, SAMPLE), counts, rejections)

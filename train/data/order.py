@@ -100,7 +100,7 @@ class Packing:
                 for samples in _packed(cache, pool[~is_long], capacity):
                     members += samples
                     packs.append((number, first, window, len(samples), False, *WHOLE))
-                supervised = {sample: _supervised_tokens(cache, sample) for sample in pool[is_long].tolist()}
+                supervised = {sample: cache.supervised_tokens(sample) for sample in pool[is_long].tolist()}
                 for samples in _packed(cache, pool[is_long], long_capacity):
                     count = math.ceil(sum(supervised[sample] for sample in samples) / capacity)
                     members += samples * count
@@ -181,10 +181,6 @@ def _packed(cache: FeatureCache, samples: np.ndarray, capacity: int) -> list[lis
     for sample, pack in zip(samples.tolist(), best_fit(cache.index.lengths[samples], capacity).tolist()):
         packs.setdefault(pack, []).append(sample)
     return [packs[number] for number in sorted(packs)]
-
-
-def _supervised_tokens(cache: FeatureCache, sample: int) -> int:
-    return int(cache.planned_tokens(range(sample, sample + 1)).mask.sum())
 
 
 def _samples_by_window(cache: FeatureCache, rolling: Rolling) -> dict[int, range]:

@@ -68,17 +68,16 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def is_hopper(device: torch.device) -> bool:
+    """An H100 or H200: the cards on which our replacements for PyTorch's kernels have been tuned and tested."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def wait_for_stream(device: torch.device) -> None:
-    """For the work that this thread has queued. Collectives that it has not waited for go on."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
 
 
 def synchronize(device: torch.device) -> None:

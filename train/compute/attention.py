@@ -28,6 +28,20 @@ class Visibility(NamedTuple):
         in_block = (key >= self.block_from[query]) & (key < self.block_to[query])
         return in_context | in_block
 
+    def in_squares(self, size: int, context: int) -> tuple[Tensor, Tensor]:
+        """Two of bool [tiles of queries, tiles of keys]: the squares with any pair allowed, and those with all.
+
+        They are found by comparing the rule's ranges with the tiles' edges. The dense grid is never built.
+        """
+        left = torch.arange(0, context + len(self.block_to), size, device=self.block_to.device)
+        right = left + size
+        ranges = Visibility(*(bound.view(-1, size, 1) for bound in self))  # by tile of queries
+        has_context = ranges.context_from < ranges.context_to
+        meets_context = (ranges.context_from < right) & (ranges.context_to > left) & has_context
+        meets_block = (ranges.block_from < right) & (ranges.block_to > left)
+        whole = (ranges.context_from <= left) & (ranges.context_to >= right)
+        return (meets_context | meets_block).any(1), whole.all(1)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """With SDPA, a few queries at a time."""
         q, k, v = map(_heads_first, (q, k, v))
@@ -82,16 +96,7 @@ def visibility(starts: Tensor, anchors: Tensor, context: int, block_size: int, r
 
 
 def in_tiles(seen: Visibility, context: int) -> TiledVisibility:
-    """Found by comparing the rule's ranges with the tiles' edges. The dense grid is never built."""
-    slots = len(seen.block_to)
-    left = torch.arange(0, context + slots, TILE, device=seen.block_to.device)
-    right = left + TILE
-    ranges = Visibility(*(bound.view(-1, TILE, 1) for bound in seen))  # by tile of queries
-    has_context = ranges.context_from < ranges.context_to
-    meets_context = (ranges.context_from < right) & (ranges.context_to > left) & has_context
-    meets_block = (ranges.block_from < right) & (ranges.block_to > left)
-    touched = (meets_context | meets_block).any(1)
-    whole = ((ranges.context_from <= left) & (ranges.context_to >= right)).all(1)
+    touched, whole = seen.in_squares(TILE, context)
 
     def rule(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return seen.allows(query, key)

@@ -20,6 +20,7 @@ from .head import Head
 from .labels import Labels
 from .loss import Loss, Outcome
 from .recipe import LossRecipe
+from .walks import has_kernels, in_walks
 
 
 class PackPass:
@@ -32,6 +33,7 @@ class PackPass:
         self.loss = loss
         self.feature_maps = feature_maps  # one for each cache
         self.compiler = compiler
+        self._walks = has_kernels(embedding.device, self.config.head_size)
         strength = loss.recipe.feature_loss
         self.feature_loss = FeatureLoss(model, strength, compiler) if strength else None
         self._training_features = compiler(FeatureMap.from_training)
@@ -76,7 +78,9 @@ class PackPass:
         @cache  # and built only when the first layer asks, while the GPU is busy with fc
         def mask_of(sliding: bool) -> Mask:
             seen = visibility(pack.blocks.starts, anchors, context, pack.block_size, config.reach(sliding))
-            return in_tiles(seen, context) if self.compiler.compiles else seen
+            if not self.compiler.compiles:
+                return seen
+            return in_walks(seen, context) if self._walks else in_tiles(seen, context)
 
         slots = torch.arange(pack.block_size, device=anchors.device)
         slot_ids = torch.where(slots == 0, pack.ids[anchors, None], config.mask_token)

@@ -1,4 +1,4 @@
-"""A check of the attention that training will use on a device, forward and backward, against dense SDPA."""
+"""A check of each attention that training may use on a device, forward and backward, against dense SDPA."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from dflash_pipeline.train.model.config import MAX_HEAD_SIZE, Reach
 from dflash_pipeline.train.model.layers import Mask
 
 from .attention import Visibility, in_tiles, visibility
+from .walks import has_kernels, in_walks
 
 CONTEXT = 512
 SAMPLE_TOKENS = 300
@@ -35,12 +36,16 @@ def attention_error(device: torch.device) -> float:
     slope = random(SLOTS, HEADS)
 
     compiler = Compiler.for_device(device, "bf16")
-    mask = in_tiles(seen, CONTEXT) if compiler.compiles else seen
+    masks: list[Mask] = [in_tiles(seen, CONTEXT) if compiler.compiles else seen]
+    if has_kernels(device, MAX_HEAD_SIZE):
+        masks.append(in_walks(seen, CONTEXT))
     rounded = [x.to(compute_dtype(device), copy=True).requires_grad_() for x in exact]
     exact = [x.requires_grad_() for x in exact]
-    ours = _with_gradients(compiler(_attend)(mask, *rounded), rounded, slope)
     theirs = _with_gradients(_attend_densely(seen, *exact), exact, slope)
-    errors = [(found - expected).norm() / expected.norm() for found, expected in zip(ours, theirs)]
+    errors = []
+    for mask in masks:
+        ours = _with_gradients(compiler(_attend)(mask, *rounded), rounded, slope)
+        errors += [(found - expected).norm() / expected.norm() for found, expected in zip(ours, theirs)]
     return float(torch.stack(errors).max())
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from dflash_pipeline.api import UserError
+from dflash_pipeline.train.compute import walks
 from dflash_pipeline.train.compute.attention import TILE, in_tiles, visibility
 from dflash_pipeline.train.model.config import Reach
 from support.properties import quick
@@ -66,6 +67,30 @@ def test_the_tiles_are_those_of_the_dense_grid(case):
     theirs = create_block_mask(ours.mask_mod, None, None, slots, case.context + slots, "cpu")
     for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices", "q_indices"):
         assert getattr(ours, name).equal(getattr(theirs, name)), name
+
+
+@quick
+@given(cases(st.sampled_from([TILE, 4 * TILE, 7 * TILE]), st.just(64), st.sampled_from([2, 6, 16])), st.booleans())
+def test_each_walk_meets_every_tile_that_counts_once_and_skips_the_rule_only_in_whole_ones(case, is_shuffled):
+    if is_shuffled:  # then the whole tiles of a key need not lie together
+        case.starts[:16] = case.starts[48:]
+        case.anchors[:16] = case.anchors[48:]
+    seen = case.visibility()
+    slots = len(case.anchors) * case.block_size
+    allowed = seen.allows(torch.arange(slots)[:, None], torch.arange(case.context + slots))
+    squares = allowed.unflatten(1, (-1, walks.TILE)).unflatten(0, (-1, walks.TILE)).transpose(1, 2).flatten(2)
+    found = walks.in_walks(seen, case.context)
+    for table, grid in ((found.of_queries, squares), (found.of_keys, squares.transpose(0, 1))):
+        assert sorted(table[:, walks.OWN_TILE].tolist()) == list(range(len(grid)))
+        lengths = []
+        for walk in table.tolist():
+            own = grid[walk[walks.OWN_TILE]]
+            whole = list(range(walk[walks.WHOLE_FROM], walk[walks.WHOLE_TO]))
+            met = whole + walk[walks.PARTIALS :][: walk[walks.PARTIAL_COUNT]]
+            assert own[whole].all()
+            assert sorted(met) == own.any(1).nonzero()[:, 0].tolist()
+            lengths.append(len(met))
+        assert lengths == sorted(lengths, reverse=True)
 
 
 def test_flex_attention_never_runs_uncompiled():

@@ -43,9 +43,9 @@ def cast(x: Tensor, dtype: torch.dtype = VALUES) -> Cast:
     return Cast(Operand(plain, scale), Operand(transposed, scale))
 
 
-def product(a: Operand, b: Operand, dtype: torch.dtype) -> Tensor:
-    """a @ b.T. Fast accumulation errs by 0.4% over 17,408 terms, which is a tenth of what the casts do."""
-    return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=True)
+def product(a: Operand, b: Operand, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """a @ b.T + bias. Fast accumulation errs by 0.4% over 17,408 terms, which is a tenth of what the casts do."""
+    return torch._scaled_mm(a.values, b.values.T, a.scale, b.scale, bias=bias, out_dtype=dtype, use_fast_accum=True)
 
 
 def fits(weight: Tensor) -> bool:
@@ -54,7 +54,7 @@ def fits(weight: Tensor) -> bool:
 
 
 class Linear(nn.Module):
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
         self.held: Cast | None = None

@@ -10,6 +10,7 @@ import copy
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash_pipeline.common.target.logits import TopTokens, group_statistics, top_tokens
@@ -45,6 +46,7 @@ class Head:
         self._rounded_pushes = compiler(_rounded_pushes)
         self._push_on_each_token = compiler(_push_on_each_token)
         self._kept_weight = compiler(_kept_weight)
+        self._own_logits = compiler(_own_logits)
 
     def restricted(self, rows: Tensor, offsets: Tensor) -> "Head":
         """A head of those rows alone, whose gradient is exact. It shares what is compiled."""
@@ -58,10 +60,8 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.fp8_weight is None:
-            logits = hidden @ self.weight.T
-        else:
-            logits = fp8.product(fp8.cast(hidden).plain, self.fp8_weight, hidden.dtype)
-        return logits if self.offsets is None else logits.add_(self.offsets)
+            return F.linear(hidden, self.weight, self.offsets)
+        return fp8.product(fp8.cast(hidden).plain, self.fp8_weight, hidden.dtype, self.offsets)
 
     def probability_of_each_token(self, logits: Tensor, weights: Tensor) -> Tensor:
         """Summed over the slots, with a weight for each."""
@@ -72,7 +72,7 @@ class Head:
         """A token that stands for others counts as many in the normaliser, but competes with its own logit."""
         if self.offsets is None:
             return top_tokens(logits, k, self._statistics)
-        best = top_tokens(logits - self.offsets, k, self._statistics)
+        best = top_tokens(self._own_logits(logits, self.offsets), k, self._statistics)
         return best._replace(normaliser=self._statistics(logits).normalisers.logsumexp(1))
 
     def logit_gradient(self, pulls: Pulls) -> Tensor:
@@ -116,6 +116,10 @@ def kept_tokens(vocabulary: int) -> int | None:
     """None if the vocabulary is too small for leaving tokens out to pay."""
     count = max(vocabulary // SPARSE_SHARE // KEPT_MULTIPLE * KEPT_MULTIPLE, MIN_KEPT_TOKENS)
     return count if 2 * count <= vocabulary else None
+
+
+def _own_logits(logits: Tensor, offsets: Tensor) -> Tensor:
+    return logits - offsets
 
 
 def _pushes(logits: Tensor, normaliser: Tensor, total_pulls: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from .labels import Labels
 from .recipe import LossRecipe
 from .shortlist import Shortlister
 
-CHUNK_SLOTS = 2048
+CHUNK_SLOTS = 2048  # with the whole head
 
 
 class Outcome(NamedTuple):
@@ -94,7 +94,9 @@ class Loss:
         self, head: Head, hidden: Tensor, bias: LogitBias | None, labels: Labels, gradients: _Gradients | None
     ) -> Scores:
         block_size = self.model.config.first_slot + hidden.shape[1]
-        chunk_blocks = max(CHUNK_SLOTS // block_size, 1)
+        # Each chunk takes a hundred small kernels, which the host must launch, so a shortlist gets larger ones.
+        chunk_slots = CHUNK_SLOTS * (len(self.head.weight) // len(head.weight))
+        chunk_blocks = max(chunk_slots // block_size, 1)
         chunks = [slice(first, first + chunk_blocks) for first in range(0, len(hidden), chunk_blocks)]
         chunk_scores = [self._score(head, chunk, hidden, bias, labels, gradients) for chunk in chunks]
         return Scores(*(torch.cat(parts) for parts in zip(*chunk_scores)))

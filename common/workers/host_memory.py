@@ -8,6 +8,7 @@ import math
 import mmap
 import weakref
 from collections import defaultdict
+from functools import cache
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -53,13 +54,33 @@ def _unpin(_pages: mmap.mmap, address: int, device: torch.device) -> None:
         torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))
 
 
+def upload_beside_work(tensor: Tensor, device: torch.device) -> Tensor:
+    """A pinned tensor travels while the GPU does the work that is queued already. Later work waits for it."""
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.stream(_upload_stream(device)):
+        uploaded = tensor.to(device, non_blocking=True)
+    working = torch.cuda.current_stream(device)
+    working.wait_stream(_upload_stream(device))
+    uploaded.record_stream(working)
+    return uploaded
+
+
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 class _Returned(NamedTuple):
     memory: np.ndarray
     copied: torch.cuda.Event
 
 
 class UploadPool:
-    """Pinned buffers of a few recurring sizes, for copies on a GPU's default stream. Any thread may take one."""
+    """Pinned buffers of a few recurring sizes, for copies that a GPU's default stream waits for.
+
+    Any thread may take one.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

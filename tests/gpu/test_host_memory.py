@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dflash_pipeline.common.workers.host_memory import UploadPool, host_buffer
+from dflash_pipeline.common.workers import host_memory
+from dflash_pipeline.common.workers.host_memory import UploadPool, host_buffer, upload_beside_work
 from dflash_pipeline.train.run.snapshot import Snapshot
 from support.trainers import first_pack, make_trainer
 
@@ -35,6 +36,17 @@ def test_a_pools_buffer_is_not_overwritten_before_a_busy_gpu_has_copied_it():
         del buffer
     assert len(addresses) == 1
     assert [tensor.unique().tolist() for tensor in uploaded] == [[0], [1], [2]]
+
+
+def test_uploads_overtake_a_busy_gpu_and_do_not_overwrite_what_it_has_yet_to_read():
+    pool = UploadPool(GPU)
+    sources = [pool.take(10**7).fill_(number) for number in range(4)]
+    upload_beside_work(sources[0], GPU).max()  # loading a kernel may wait for the GPU
+    torch.cuda._sleep(BUSY_CYCLES)
+    seen = [upload_beside_work(source, GPU).max() for source in sources]
+    host_memory._upload_stream(GPU).synchronize()
+    assert not torch.cuda.current_stream().query()
+    assert [int(value) for value in seen] == [0, 1, 2, 3]
 
 
 def test_packs_and_snapshots_are_pinned_and_a_snapshot_takes_no_gpu_memory(cache):

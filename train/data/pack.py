@@ -12,7 +12,7 @@ from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.common.cache.entry_fields import tokens_of
 from dflash_pipeline.common.cache.keys import TRAINING
 from dflash_pipeline.common.workers import fp8
-from dflash_pipeline.common.workers.host_memory import UploadPool
+from dflash_pipeline.common.workers.host_memory import UploadPool, upload_beside_work
 
 from .blocks import Blocks, draw_blocks
 from .order import PackPlan
@@ -59,7 +59,8 @@ class Pack:
 
     def to(self, device: torch.device) -> "Pack":
         """Call it on the device's default stream, by which the reader tells when it may reuse the pack's memory."""
-        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+        pack = replace(self, entries=upload_beside_work(self.entries, device))
+        return pack.map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Pack":
         return replace(

@@ -31,6 +31,9 @@ COMPILED_TYPES = ("llama", "qwen3", "qwen3_5_text")
 JOINED_TYPES = (*COMPILED_TYPES, "qwen3_moe", "qwen3_5_moe_text")
 PROBE_TOKENS = 64
 WARMING_TOKENS = 2048  # kernels are laid out for their first call, so every worker makes the same large one
+# Each float8 product is scaled by rows in the kernel that reads it. Without tiles of two dimensions, that kernel would
+# load a scale for every element. Beside float8's rounding, the GPU's own exp is exact enough.
+FLOAT8_OPTIONS: dict[str, Any] = {"triton.prefer_nd_tiling": True, "use_fast_math": True}
 HEAD_TOLERANCE = 0.02  # relative. bfloat16 rounds each logit by up to 0.4%.
 
 
@@ -148,7 +151,7 @@ def _is_one_gpu(devices: Sequence[str]) -> bool:
 
 def _compiled_for_any_length(forward: Callable, float8: Arithmetic | None) -> Callable:
     """Compiles a layer with the numbers of tokens and samples left open, and every other size fixed."""
-    compiled = torch.compile(forward, fullgraph=True)
+    compiled = torch.compile(forward, fullgraph=True, options=FLOAT8_OPTIONS if float8 else None)
 
     def call(
         hidden_states: Tensor,

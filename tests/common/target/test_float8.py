@@ -100,7 +100,12 @@ def test_a_token_is_rounded_alike_whatever_else_is_in_its_batch():
 def test_a_layer_compiles_once_and_casts_each_of_its_four_inputs_once(targets, kind, products, monkeypatch):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter))
+
+    def counting(graph, inputs, options):
+        with torch._inductor.config.patch(options):  # which refuses one that this torch does not know
+            return counter(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counting))
     monkeypatch.setattr("dflash_pipeline.extract.fill.joined.WARMING_TOKENS", 20)
     eager = in_float8(targets(kind))
     expected = eager(IDS, LENGTHS).features

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.train.model.drafter import Drafter, States
 from dflash_pipeline.train.model.layers import linear
@@ -18,10 +19,11 @@ MODULE = "feature_head"
 FEATURE_HEAD = f"{MODULE}.weight"
 
 
-def add_feature_head(model: Drafter) -> None:
+def add_feature_head(model: Drafter, use_fp8: bool = False) -> None:
     """Without storage, as the drafter is at first."""
     with torch.device("meta"):
-        model.add_module(MODULE, linear(model.config.hidden, model.config.hidden))
+        head = linear(model.config.hidden, model.config.hidden)
+    model.add_module(MODULE, fp8.Linear(head.weight) if use_fp8 and fp8.fits(head.weight) else head)
 
 
 class FeatureLoss:

@@ -11,7 +11,7 @@ from dflash_pipeline.common.workers.fp8 import is_projection
 from dflash_pipeline.train.model.architectures import is_own_matrix
 
 from .feature_loss import FEATURE_HEAD
-from .newton_schulz import orthogonalize
+from .newton_schulz import normalised, orthogonalize
 
 ADAMW_UPDATE_RMS = 0.2  # Muon's update is scaled to this, so that one learning rate suits both
 BETA1 = 0.9
@@ -63,14 +63,13 @@ class Optimizer:
             else:
                 self.adam[name] = AdamState(torch.zeros_like(master), torch.zeros_like(master), master.new_zeros(()))
 
-    def update(self, gradients: dict[str, Tensor], lr: float) -> None:
-        """Updates the masters that `gradients` names, and overwrites those gradients."""
-        adam_names = [name for name in gradients if name in self.adam]
-        self._adamw([name for name in adam_names if not is_matrix(name)], gradients, lr, weight_decay=0.0)
-        self._adamw([name for name in adam_names if is_matrix(name)], gradients, lr, self.weight_decay)
+    def update(self, gradients: dict[str, Tensor], lr: float, scale: float = 1.0) -> None:
+        """Applies `gradients` times `scale` to the masters that they name. It may overwrite them."""
         for name, gradient in gradients.items():
             if name in self.muon:
-                self._muon(name, gradient, lr)
+                self._muon(name, gradient, scale, lr)
+            else:
+                self._adamw(name, _scaled(gradient, scale), lr)
 
     def forget(self) -> None:
         """Makes it as if no update had been taken."""
@@ -87,31 +86,43 @@ class Optimizer:
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in state._asdict().items()}
         return tensors
 
-    def _muon(self, name: str, gradient: Tensor, lr: float) -> None:
+    def _muon(self, name: str, gradient: Tensor, scale: float, lr: float) -> None:
         master = self.masters[name]
-        momentum = self.muon[name].momentum.lerp_(gradient, 1 - self.momentum)
-        nesterov = gradient.lerp_(momentum, self.momentum)
+        direction = _unit_direction(self.muon[name].momentum, gradient, scale, self.momentum)
         if self.weight_decay:
             master.mul_(1 - lr * self.weight_decay)
-        master.add_(orthogonalize(nesterov), alpha=-lr * ADAMW_UPDATE_RMS * max(master.shape) ** 0.5)
+        master.add_(orthogonalize(direction), alpha=-lr * ADAMW_UPDATE_RMS * max(master.shape) ** 0.5)
 
-    def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, weight_decay: float) -> None:
-        if not names:
-            return
-        states = [self.adam[name] for name in names]
+    def _adamw(self, name: str, gradient: Tensor, lr: float) -> None:
+        state = self.adam[name]
         adamw(
-            params=[self.masters[name] for name in names],
-            grads=[gradients[name] for name in names],
-            exp_avgs=[state.momentum for state in states],
-            exp_avg_sqs=[state.variance for state in states],
+            params=[self.masters[name]],
+            grads=[gradient],
+            exp_avgs=[state.momentum],
+            exp_avg_sqs=[state.variance],
             max_exp_avg_sqs=[],
-            state_steps=[state.updates for state in states],
+            state_steps=[state.updates],
             fused=True,
             amsgrad=False,
             maximize=False,
             beta1=BETA1,
             beta2=BETA2,
             lr=lr,
-            weight_decay=weight_decay,
+            weight_decay=self.weight_decay if is_matrix(name) else 0.0,
             eps=EPS,
         )
+
+
+def _unit_direction(momentum: Tensor, gradient: Tensor, scale: float, decay: float) -> Tensor:
+    """Moves `momentum` towards `gradient` × `scale`, and gives Nesterov's direction with a norm of 1."""
+    if momentum.is_cuda:
+        from .momentum_kernels import unit_direction  # Triton comes only with a torch for GPUs
+
+        return unit_direction(momentum, gradient, scale, decay)
+    gradient = _scaled(gradient, scale)
+    momentum.lerp_(gradient, 1 - decay)
+    return normalised(gradient.lerp_(momentum, decay))
+
+
+def _scaled(gradient: Tensor, scale: float) -> Tensor:
+    return gradient.float().mul_(scale)

@@ -16,11 +16,11 @@ from dflash_pipeline.common.errors import UserError
 from dflash_pipeline.common.storage.checksums import json_checksum
 from dflash_pipeline.common.workers import fp8
 from dflash_pipeline.common.workers.compiler import Compiler
-from dflash_pipeline.common.workers.devices import compute_dtype, wait_for_stream
+from dflash_pipeline.common.workers.devices import compute_dtype
 from dflash_pipeline.train.compute.attention import TILE
 from dflash_pipeline.train.compute.feature_loss import add_feature_head
 from dflash_pipeline.train.compute.feature_maps import feature_maps
-from dflash_pipeline.train.compute.optimizer import Optimizer
+from dflash_pipeline.train.compute.optimizer import Optimizer, is_matrix
 from dflash_pipeline.train.compute.pack_pass import PackPass
 from dflash_pipeline.train.data.feed import PackFeed
 from dflash_pipeline.train.data.following import Following, Seat
@@ -54,13 +54,6 @@ class StepResult:
         return not math.isfinite(self.gradient_norm)
 
 
-def _scaled(gradient: Tensor, scale: float) -> Tensor:
-    """In float32, and in one pass."""
-    if gradient.dtype == torch.float32:
-        return gradient.mul_(scale)
-    return gradient * gradient.new_full([1], scale, dtype=torch.float32)  # a factor with a dimension widens the product
-
-
 class Trainer:
     """All ranks must make the same calls in the same order, since each has collectives in it.
 
@@ -91,7 +84,7 @@ class Trainer:
             self.model.own = spec.init.own_weights(self.device, compute_dtype(self.device))
         self.model.fc = nn.Linear(len(self.view.scale), spec.drafter.hidden, bias=False, device="meta")  # maybe narrow
         if spec.loss.feature_loss:
-            add_feature_head(self.model)
+            add_feature_head(self.model, use_fp8)
         if use_fp8:  # but not in fc: an attention sink's features would take up a tensor's whole range
             fp8.convert_projections(self.model.layers)
         self.parallel = self._parallelism()
@@ -111,8 +104,9 @@ class Trainer:
     def _parallelism(self) -> Replicated | Sharded:
         if self.spec.arithmetic.fsdp:
             return Sharded(self.model, self.team.worker, self.device)
-        in_fp8 = [f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, fp8.Linear)]
-        narrow_sums = in_fp8 if self.packs_each <= MOST_NARROW_PACKS else []
+        narrow_sums = []
+        if self.spec.arithmetic.precision == "fp8" and self.packs_each <= MOST_NARROW_PACKS:
+            narrow_sums = [name for name, _ in self.model.named_parameters() if is_matrix(name)]
         return Replicated(self.model, self.team.worker, self.device, narrow_sums)
 
     def _initial_weight(self, name: str) -> Tensor:
@@ -166,13 +160,16 @@ class Trainer:
         return Following(store, seat, data.training, positions, self.team.stop)
 
     def step(self, packs: Iterator[Pack], lr: float) -> StepResult:
+        """It returns while a GPU is still at the update, so that the host is ahead when the next pack begins.
+
+        The rest of the update thus counts in the seconds of the next step.
+        """
         began = time.perf_counter()
         totals = self.accumulate(packs, self.packs_each, backward=True)
         gradients = self.parallel.collect()
         norm = math.nan
         if math.isfinite(totals.loss):
             norm = self.update(gradients, totals.weight or 1, lr)
-        wait_for_stream(self.device)  # but not for the new weights, which travel on into the next step
         return StepResult(totals, lr, norm, time.perf_counter() - began)
 
     def validate(self) -> Validation | None:
@@ -232,7 +229,7 @@ class Trainer:
         """Applies `gradient` times `scale`, and may overwrite it."""
         self.team.watchdog.doing("updating the weights")
         with self.view.updating(self.optimizer.masters[FC] if name == FC else None):
-            self.optimizer.update({name: _scaled(gradient, scale)}, lr)
+            self.optimizer.update({name: gradient}, lr, scale)
         self.team.watchdog.doing(WAITING)
 
     def tensors(self) -> dict[str, Tensor]:

@@ -40,13 +40,13 @@ def test_the_longest_narrow_sum_errs_by_less_than_a_percent(mean):
     ("precision", "packs", "is_narrow"),
     [("fp8", MOST_NARROW_PACKS, True), ("fp8", MOST_NARROW_PACKS + 1, False), ("bf16", 2, False)],
 )
-def test_only_short_sums_of_float8_products_are_narrow(cache, monkeypatch, precision, packs, is_narrow):
+def test_only_short_sums_of_matrices_in_fp8_runs_are_narrow(cache, monkeypatch, precision, packs, is_narrow):
     monkeypatch.setattr(parallel, "compute_dtype", lambda _: torch.bfloat16)
     replica = fresh_trainer(cache, precision=precision, batch_packs=packs).parallel
     replica.before_pack(first=True, last=False)
     sum(weight.sum() for weight in replica.weights.values()).backward()
     narrow = {name for name, total in replica.collect().items() if total.dtype == torch.bfloat16}
-    assert narrow == {name for name in replica.weights if is_narrow and name.endswith("_proj.weight")}
+    assert narrow == {name for name in replica.weights if is_narrow and replica.weights[name].ndim == 2}
 
 
 def test_an_update_from_bfloat16_gradients_is_that_from_their_float32_copies(cache):

@@ -132,7 +132,7 @@ def profile_a_batch(cache: FeatureCache, source: FeatureSource) -> None:
     print_profile(lambda: filler.compute(samples, encoding), calls=2)
 
 
-def measure(settings: ExtractSettings, config, device: torch.device, profile: bool) -> float:
+def measure(settings: ExtractSettings, config, device: torch.device, profile: bool, plain: bool) -> float:
     """Prints the figures of one precision, and returns its tokens a second."""
     source = extract_with_random_weights(settings, config, device)
     peak = peak_gib()
@@ -149,13 +149,13 @@ def measure(settings: ExtractSettings, config, device: torch.device, profile: bo
     report(codec=settings.codec, encodings_share_of_the_time=rate * encoding_seconds(cache, device), peak_gib=peak)
     if profile:
         profile_a_batch(cache, source)
-    if settings.precision == "bf16":
+    if plain and settings.precision == "bf16":
         model = source.target.model
         for module in model.modules():  # back to transformers' own code
             module.__dict__.pop("forward", None)
         model.set_attn_implementation("sdpa")
-        plain = plain_rate(model, lengths, cache.manifest.layers)
-        report(plain_tokens_per_second=plain, ratio=rate / plain)
+        baseline = plain_rate(model, lengths, cache.manifest.layers)
+        report(plain_tokens_per_second=baseline, ratio=rate / baseline)
     return rate
 
 
@@ -177,6 +177,7 @@ def free_the_device(device: torch.device) -> None:
 @click.option("--val-fraction", default=0.0, help="For validation.py. Held-out shards are bf16, which skews the rate.")
 @click.option("--precision", "precisions", multiple=True, default=list(CACHES), type=click.Choice(list(CACHES)))
 @click.option("--profile", is_flag=True)
+@click.option("--plain", is_flag=True, help="Also time a plain loop. For a hybrid, its kernels take minutes to warm.")
 def main(
     shape: str,
     folder: Path,
@@ -187,6 +188,7 @@ def main(
     val_fraction: float,
     precisions: tuple[str, ...],
     profile: bool,
+    plain: bool,
 ) -> None:
     config = target_config(shape, layers)
     device = default_device()
@@ -206,7 +208,7 @@ def main(
     for precision in precisions:
         free_the_device(device)
         own = replace(settings, cache=folder / CACHES[precision], precision=precision)
-        rates[precision] = measure(own, config, device, profile)
+        rates[precision] = measure(own, config, device, profile, plain)
     if rates.keys() == CACHES.keys():
         report(shape=shape, fp8_against_bf16=rates["fp8"] / rates["bf16"])
 

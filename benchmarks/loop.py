@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import numpy as np
 from reading import evict
-from shapes import clock, default_device, peak_gib, ragged_lengths, report
+from shapes import clock, default_device, peak_gib, print_profile, ragged_lengths, report
 
 from dflash_pipeline.api import TrainSettings
 from dflash_pipeline.common.workers.compiler import Compiler
@@ -87,7 +87,10 @@ def time_saving(trainer: Trainer, packs: Iterator[Pack], usual_seconds: float, f
 @click.option("--precision", default="bf16")
 @click.option("--steps", default=3, help="The first is not counted. With 0, only the warm-up is timed.")
 @click.option("--save-in", type=Path, help="A folder with room for a checkpoint.")
-def main(cache: Path, settings: tuple[str, ...], precision: str, steps: int, save_in: Path | None) -> None:
+@click.option("--profile", is_flag=True, help="The kernels of one whole step.")
+def main(
+    cache: Path, settings: tuple[str, ...], precision: str, steps: int, save_in: Path | None, profile: bool
+) -> None:
     options = {"steps": RUN_STEPS, "precision": precision, "short_blocks": 0} | tomllib.loads("\n".join(settings))
     spec = resolve(TrainSettings(cache=[cache], out="unused", **options))
     device = default_device()
@@ -103,6 +106,8 @@ def main(cache: Path, settings: tuple[str, ...], precision: str, steps: int, sav
         with trainer.training_packs(range(RUN_STEPS)) as packs:
             results = [trainer.step(packs, spec.schedule.rate(step)) for step in range(steps)]
             step_seconds = report_steps(trainer, results[1:])
+            if profile:
+                print_profile(lambda: trainer.step(packs, spec.schedule.rate(steps)), calls=1)
             if save_in:
                 time_saving(trainer, packs, step_seconds, save_in)
 

@@ -2,8 +2,9 @@
 
 `data` has the target answer prompts, of which every sixth is held out. `run` trains variants side by side, each given
 as NAME:option=value,... on top of a small drafter's defaults. `paper=true` starts from configs/paper.toml. `codec`,
-`basis`, `bits`, `top-k`, `rolling` and `ignored-share` pick the cache. `basis` and `init` name another variant, of this
-command or of an earlier one in the same folder. Variants start in the order given, so put those that must wait last.
+`basis`, `bits`, `top-k`, `rolling`, `target-precision` and `ignored-share` pick the cache. `basis` and `init` name
+another variant, of this command or of an earlier one in the same folder. Variants start in the order given, so put
+those that must wait last.
 `score` takes drafters from elsewhere to the held-out answers of a folder that `run` has worked in.
 
 A drafter is scored from its export, on unquantised features, by replaying greedy speculative decoding along the
@@ -46,6 +47,7 @@ class Cache:
     bits: float | None = None
     top_k: int | None = None
     rolling: str | None = None
+    target_precision: str | None = None
     ignored_share: float | None = None  # in the learned codec's calibration
 
     @classmethod
@@ -146,7 +148,7 @@ def _extract(folder: Path, target: str, cache: Cache) -> None:
     if cache.basis:
         places["basis"] = folder / "runs" / cache.basis
     sizes = {"codec": cache.codec, "bits": cache.bits, "top_k": cache.top_k, "rolling": cache.rolling}
-    settings = api.ExtractSettings(**places, **sizes, val_fraction=0)
+    settings = api.ExtractSettings(**places, **sizes, val_fraction=0, precision=cache.target_precision or "bf16")
     share = cache.ignored_share or learned_calibration.IGNORED_SHARE
     with mock.patch.object(learned_calibration, "IGNORED_SHARE", share):
         summary = api.extract(replace(settings, devices=str(default_device())))  # one device, and so this process

@@ -1,6 +1,7 @@
 """The real models' shapes, and ragged data for them."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -13,6 +14,11 @@ MEDIAN_LENGTH = 1200
 SIGMA = 0.8  # of the lengths' logarithm
 MAX_LENGTH = 4096
 PROMPT_SHARE = 0.15
+KINDS_OF_KERNEL = {  # by their names on Hopper
+    "float8 products": "^nvjet_sm90_q",
+    "other products": "^nvjet_sm90_[^q]|gemm|^_product_tile",
+    "attention": "^triton_tem|flash_fwd|^chunk_|^_(output|query_gradient|key_gradient)_tile",
+}
 
 
 def target_config(name: str, layers: int | None = None) -> transformers.PretrainedConfig:
@@ -100,5 +106,7 @@ def print_profile(work, calls: int = 10, rows: int = 40) -> None:
                 profile.step()
     kernels = [(e.self_device_time_total / calls / 1000, e.count // calls, e.key) for e in profile.key_averages()]
     print(f"{sum(kernel[0] for kernel in kernels):8.2f} ms in all kernels")
+    for kind, pattern in KINDS_OF_KERNEL.items():
+        print(f"{sum(kernel[0] for kernel in kernels if re.search(pattern, kernel[2])):8.2f} ms of them in {kind}")
     for milliseconds, count, name in sorted(kernels, reverse=True)[:rows]:
         print(f"{milliseconds:8.2f} ms {count:5} × {name[:100]}", flush=True)

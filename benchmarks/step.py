@@ -76,7 +76,7 @@ def contend(name: str, shape: str, profile: bool, all_warm, turn) -> None:
 @click.option("--shape", default="qwen3.6-27b")
 @click.option("--profile", is_flag=True)
 def main(names: tuple[str, ...], shape: str, profile: bool) -> None:
-    names = names or ("bf16", "fp8", "specforge", "speculators")
+    names = names or ("bf16-exact", "fp8-sparse", "fp8-sampled", "specforge", "speculators")
     context = multiprocessing.get_context("spawn")
     all_warm = context.Barrier(len(names))
     turn = context.Lock()

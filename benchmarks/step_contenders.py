@@ -43,7 +43,7 @@ def drafter_config(target: dict, arch: str = "dflash") -> DrafterConfig:
 @dataclass(frozen=True)
 class Ours:
     precision: str
-    head_gradient: str = "sparse"
+    head_gradient: str
     arch: str = "dflash"
     learned: bool = False  # whether the features come from that codec
 
@@ -75,8 +75,9 @@ def _exact_map(features: torch.Tensor) -> FeatureMap:
 def _learned_map(config: DrafterConfig, device: torch.device) -> FeatureMap:
     """Random matrices, with the bands that the codec gives to directions whose power falls as 1 / rank."""
     shape = FeatureShape(len(config.taps), config.hidden)
-    powers = 1 / torch.arange(1, shape.width + 1).float()
-    bits_of_groups = allot_bits(powers, learned_code_bytes(shape, LEARNED_BITS))
+    with torch.device("cpu"):
+        powers = 1 / torch.arange(1, shape.width + 1).float()
+        bits_of_groups = allot_bits(powers, learned_code_bytes(shape, LEARNED_BITS))
     bands = []
     for bits in sorted(set(bits_of_groups), reverse=True):
         size = GROUP * bits_of_groups.count(bits)
@@ -127,14 +128,14 @@ def speculators(target: dict, ids: torch.Tensor, features: torch.Tensor) -> Step
 
 
 CONTENDERS: dict[str, Callable[[dict, torch.Tensor, torch.Tensor], Step]] = {
-    "bf16": Ours("bf16"),
-    "bf16-exact-head": Ours("bf16", "exact"),
-    "bf16-sampled-head": Ours("bf16", "sampled"),
-    "fp8": Ours("fp8"),
-    "fp8-sampled-head": Ours("fp8", "sampled"),
-    "fp8-dflash2": Ours("fp8", arch="dflash2"),
-    "fp8-lilicorr": Ours("fp8", arch="lilicorr"),
-    "fp8-learned": Ours("fp8", learned=True),
+    "bf16-exact": Ours("bf16", "exact"),
+    "bf16-sparse": Ours("bf16", "sparse"),
+    "bf16-sampled": Ours("bf16", "sampled"),
+    "fp8-sparse": Ours("fp8", "sparse"),
+    "fp8-sampled": Ours("fp8", "sampled"),
+    "fp8-dflash2": Ours("fp8", "sampled", arch="dflash2"),
+    "fp8-lilicorr": Ours("fp8", "sampled", arch="lilicorr"),
+    "fp8-learned": Ours("fp8", "sampled", learned=True),
     "specforge": specforge,
     "speculators": speculators,
 }

@@ -13,7 +13,7 @@ from .labels import Labels
 from .recipe import LossRecipe
 from .shortlist import Shortlister
 
-CHUNK_SLOTS = 2048  # with the whole head
+CHUNK_SLOTS = 2048  # with the whole head. A shortlist takes more, since the host must launch 100 kernels for a chunk.
 
 
 class Outcome(NamedTuple):
@@ -26,20 +26,19 @@ class Outcome(NamedTuple):
 class _Gradients:
     """The main loss's gradient with respect to what the logits are made from, collected chunk by chunk."""
 
-    def __init__(self, head: Head, hidden: Tensor, bias: LogitBias | None) -> None:
-        self.head = head
+    def __init__(self, hidden: Tensor, bias: LogitBias | None) -> None:
         self.hidden = hidden
         self.bias = bias
         self.of_hidden: list[Tensor] = []
         self.of_bias_states: list[Tensor] = []
         self.of_bias_weight = hidden.new_zeros(()) if bias is None else torch.zeros_like(bias.weight)
 
-    def add_chunk(self, pulls: Pulls, bias: LogitBias | None) -> None:
+    def add_chunk(self, head: Head, pulls: Pulls, bias: LogitBias | None) -> None:
         if bias is None:
-            self.of_hidden.append(self.head.hidden_gradient(pulls))
+            self.of_hidden.append(head.hidden_gradient(pulls))
             return
-        of_logits = self.head.logit_gradient(pulls)  # the bias learns for every token, so none may be left out
-        self.of_hidden.append(of_logits @ self.head.weight)
+        of_logits = head.logit_gradient(pulls)  # the bias learns for every token, so none may be left out
+        self.of_hidden.append(of_logits @ head.weight)
         self.of_bias_states.append(of_logits @ bias.weight)
         self.of_bias_weight += of_logits.T @ bias.states
 
@@ -55,7 +54,7 @@ class _Gradients:
 
 class Loss:
     def __init__(self, model: Drafter, head: Head, recipe: LossRecipe, sampled: bool = False) -> None:
-        """With `sampled`, a pack that is trained on has logits for only a shortlist of tokens."""
+        """With `sampled`, each chunk that is trained on has logits for only a shortlist of tokens."""
         self.model = model
         self.head = head
         self.recipe = recipe
@@ -67,14 +66,8 @@ class Loss:
         """`side_loss` takes the slots' weights. It adds to the gradient, but not to the loss that is reported."""
         hidden = states.hidden
         bias = self.model.logit_bias(labels.previous)
-        if backward and self.shortlister is not None and bias is None:  # a bias learns for every token
-            shortlist = self.shortlister(hidden, labels)
-            gradients: _Gradients | None = _Gradients(shortlist.head, hidden, bias)
-            scores = self._scores(shortlist.head, hidden, bias, labels.within(shortlist.vocabulary), gradients)
-            scores = scores._replace(candidates=shortlist.vocabulary.tokens[scores.candidates])
-        else:
-            gradients = _Gradients(self.head, hidden, bias) if backward else None
-            scores = self._scores(self.head, hidden, bias, labels, gradients)
+        gradients = _Gradients(hidden, bias) if backward else None
+        scores = self._scores(hidden, bias, labels, gradients)
 
         prediction = self.model.predict(states, labels.previous, bias, scores)
         loss = (scores.losses * scores.weights).sum()
@@ -90,41 +83,41 @@ class Loss:
             gradients.backward(other_losses)
         return outcome
 
-    def _scores(
-        self, head: Head, hidden: Tensor, bias: LogitBias | None, labels: Labels, gradients: _Gradients | None
-    ) -> Scores:
+    def _scores(self, hidden: Tensor, bias: LogitBias | None, labels: Labels, gradients: _Gradients | None) -> Scores:
+        shortlister = self.shortlister if gradients and bias is None else None  # a bias learns for every token
+        chunk_slots = CHUNK_SLOTS if shortlister is None else shortlister.most_slots(CHUNK_SLOTS)
         block_size = self.model.config.first_slot + hidden.shape[1]
-        # Each chunk takes a hundred small kernels, which the host must launch, so a shortlist gets larger ones.
-        chunk_slots = CHUNK_SLOTS * (len(self.head.weight) // len(head.weight))
         chunk_blocks = max(chunk_slots // block_size, 1)
-        chunks = [slice(first, first + chunk_blocks) for first in range(0, len(hidden), chunk_blocks)]
-        chunk_scores = [self._score(head, chunk, hidden, bias, labels, gradients) for chunk in chunks]
+        chunk_scores = []
+        for first in range(0, len(hidden), chunk_blocks):
+            chunk = slice(first, first + chunk_blocks)
+            own_labels = Labels(*(field[chunk] for field in labels))
+            if shortlister is None:
+                own_bias = None if bias is None else LogitBias(bias.states[chunk].flatten(0, 1), bias.weight)
+                chunk_scores.append(self._score(self.head, hidden[chunk], own_bias, own_labels, gradients))
+            else:
+                vocabulary, head = shortlister(hidden[chunk], own_labels)
+                scores = self._score(head, hidden[chunk], None, own_labels.within(vocabulary), gradients)
+                chunk_scores.append(scores._replace(candidates=vocabulary.tokens[scores.candidates]))
         return Scores(*(torch.cat(parts) for parts in zip(*chunk_scores)))
 
     @torch.no_grad()
     def _score(
-        self,
-        head: Head,
-        chunk: slice,
-        hidden: Tensor,
-        bias: LogitBias | None,
-        labels: Labels,
-        gradients: _Gradients | None,
+        self, head: Head, hidden: Tensor, bias: LogitBias | None, labels: Labels, gradients: _Gradients | None
     ) -> Scores:
-        """Works on the chunk's slots as one flat list. Its logits are freed on return, before the next are made."""
-        live = labels.live[chunk]
-        logits = head.logits(hidden[chunk].flatten(0, 1))
+        """Works on a chunk's slots as one flat list. Its logits are freed on return, before the next are made."""
+        live = labels.live
+        logits = head.logits(hidden.flatten(0, 1))
         if bias is not None:
-            bias = LogitBias(bias.states[chunk].flatten(0, 1), bias.weight)
             logits.addmm_(bias.states, bias.weight.T)
         best = head.top_tokens(logits, self.model.candidates)
 
-        ids = torch.cat([labels.tokens[chunk, :, None], labels.top_ids[chunk]], 2).flatten(0, 1)
+        ids = torch.cat([labels.tokens[:, :, None], labels.top_ids], 2).flatten(0, 1)
         logprobs = logits.gather(1, ids).float() - best.normaliser[:, None]
-        slots = self.recipe.slot_losses(logprobs, labels.top_logprobs[chunk].flatten(0, 1))
+        slots = self.recipe.slot_losses(logprobs, labels.top_logprobs.flatten(0, 1))
         weights = self.recipe.slot_weights(live, slots.label_chance.view(live.shape))
         if gradients is not None:
-            gradients.add_chunk(Pulls(logits, best.normaliser, ids, slots.strengths * weights.view(-1, 1)), bias)
+            gradients.add_chunk(head, Pulls(logits, best.normaliser, ids, slots.strengths * weights.view(-1, 1)), bias)
 
         is_candidate = best.ids[:, :, None] == ids[:, None, :]
         candidate_shares = (is_candidate * slots.wanted[:, None, :]).sum(2)

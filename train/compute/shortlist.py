@@ -38,6 +38,10 @@ class Shortlister:
         length = kept_tokens(len(head.weight))
         return None if length is None else cls(head, length)
 
+    def most_slots(self, with_the_whole_head: int) -> int:
+        """That share one list: no more than have as many logits, or than leave room for every label."""
+        return min(with_the_whole_head * (len(self.head.weight) // self.length), self.length)
+
     @torch.no_grad()
     def __call__(self, hidden: Tensor, labels: Labels) -> Shortlist:
         importance = self._importance(hidden, labels)

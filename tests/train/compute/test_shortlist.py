@@ -8,6 +8,7 @@ from dflash_pipeline.common.workers.compiler import Compiler
 from dflash_pipeline.train.compute.head import Head
 from dflash_pipeline.train.compute.labels import Labels
 from dflash_pipeline.train.compute.shortlist import Shortlister
+from dflash_pipeline.train.model.drafter import States
 from support.trainers import errors_against, first_pack, make_trainer, step_gradients
 
 VOCABULARY = 16384
@@ -73,6 +74,21 @@ def test_a_blank_pack_has_finite_logits():
 
 def test_a_small_vocabulary_gets_all_its_logits():
     assert Shortlister.of(Head(torch.ones(8000, 4), Compiler(None))) is None
+
+
+def test_no_label_is_lost_in_a_pack_with_more_of_them_than_a_list_has_room_for(cache):
+    trainer = make_trainer(cache, head_gradient="sampled")
+    loss = trainer.pack_pass.loss
+    vocabulary, width = loss.head.weight.shape
+    torch.manual_seed(0)
+    tokens = torch.randperm(vocabulary)[: 3 * 2000].view(-1, 3)
+    assert tokens.numel() > loss.shortlister.length
+    labels = Labels(tokens, tokens, tokens >= 0, tokens[..., None], torch.zeros(*tokens.shape, 1), 0 * tokens)
+    states = States(torch.randn(*tokens.shape, width, requires_grad=True), None, None, None)
+    sampled = loss(states, labels, backward=True)
+    exact = loss(states, labels, backward=False)
+    assert states.hidden.grad.abs().sum(2).all()
+    assert sampled.loss == pytest.approx(float(exact.loss), rel=0.01)
 
 
 def test_weights_that_are_not_finite_show_in_the_loss(cache):

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 TIMINGS = ("seconds", "tokens_per_second", "data_wait", "speedup", "best_draft_tokens", "free_bytes")
 SMALL_CACHE = {"devices": "cpu", "max_length": 256, "shard_tokens": 256, "val_fraction": 0.1}
 SMALL_RUN = {"devices": "cpu", "draft_layers": 2, "block_size": 4, "pack_tokens": 128, "anchors": 16}
-SMALL_RUN |= {"batch_packs": 3, "steps": 12, "save_every": 4}
+SMALL_RUN |= {"batch_packs": 3, "steps": 12, "save_every": 4, "head_gradient": "sparse"}
 RUNS = {
     "dflash": {},
     "dflash2": {"arch": "dflash2"},

@@ -83,6 +83,7 @@ def resolve(
         momentum=optimizer.momentum,
         initial_outputs=initial_outputs,
         short_blocks=schedule.short_share,
+        head_gradient=settings.head_gradient or defaults.HEAD_GRADIENT,
     )
     return RunSpec(
         out=Path(settings.out),
@@ -94,16 +95,20 @@ def resolve(
         loss=loss,
         optimizer=optimizer,
         schedule=schedule,
-        arithmetic=Arithmetic(
-            precision=settings.precision,
-            head_gradient=settings.head_gradient,
-            feature_scaling=settings.feature_scaling,
-            fsdp=settings.fsdp,
-        ),
+        arithmetic=arithmetic(settings),
         save_every=settings.save_every,
         keep=settings.keep,
         stall_timeout=settings.stall_timeout,
         description=_description(spelled_out, caches, init, separates_prompts, is_new=begun_drafter is None),
+    )
+
+
+def arithmetic(settings: TrainSettings) -> Arithmetic:
+    return Arithmetic(
+        precision=settings.precision,
+        head_gradient=settings.head_gradient or defaults.HEAD_GRADIENT,
+        feature_scaling=settings.feature_scaling,
+        fsdp=settings.fsdp,
     )
 
 

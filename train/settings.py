@@ -32,8 +32,9 @@ MOMENTUM = 0.9
 INITIAL_OUTPUTS: Final = "random"
 SHORT_BLOCKS = 0.6
 FEATURE_LOSS = 4.0
+HEAD_GRADIENT: Final = "sampled"
 # A resumed run keeps its own values of these, whatever their defaults have become.
-KEPT_ON_RESUMING = ("momentum", "initial_outputs", "short_blocks", "feature_loss")
+KEPT_ON_RESUMING = ("momentum", "initial_outputs", "short_blocks", "feature_loss", "head_gradient")
 
 MOST_CONCURRENCY = 4096
 
@@ -111,8 +112,10 @@ class TrainSettings(Settings):
     )
     weight_decay: float = option("Decoupled, on the matrices.", 0.0, low=0)
     precision: Literal["bf16", "fp8"] = option("Of the matrix products on a GPU. The CPU uses float32.", "bf16")
-    head_gradient: Literal["sparse", "sampled", "exact"] = option(
-        "Sparse treats the unlikeliest tokens as one. Sampled gives only a sample of them logits at all.", "sparse"
+    head_gradient: Literal["sparse", "sampled", "exact"] | None = option(
+        "Sparse treats the unlikeliest tokens as one. Sampled gives only a sample of them logits at all. "
+        f"Default: {HEAD_GRADIENT}.",
+        None,
     )
     fsdp: bool = option("Shard the drafter over the devices, for cards too small for a replica.", False, free=True)
 

@@ -25,6 +25,7 @@ PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
     ids=str,
 )
 def test_a_steps_loss_and_gradients_match_sdpa_in_float32(cache, options, loss_bound, median_bound, worst_bound):
+    options = options | {"head_gradient": "sparse"}
     plain = make_trainer(cache, **PACKS | options | {"precision": "bf16"})
     trainer = make_trainer(cache, device="cuda:0", **PACKS | options)
     fix_candidates(plain)

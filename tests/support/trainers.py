@@ -57,6 +57,7 @@ def errors_against(expected, found):
 
 def fix_candidates(trainer):
     """Which tokens make a slot's best few depends on rounding. This gives DFlash 2's selector the same ones always."""
+    assert trainer.pack_pass.loss.shortlister is None, "A shortlist would not have them."
     if trainer.model.config.arch == "lilicorr":
         return offer_true_tokens(trainer)
     head = trainer.pack_pass.loss.head

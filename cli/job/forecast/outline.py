@@ -16,7 +16,7 @@ from dflash_pipeline.extract.regenerate.output import Output
 from dflash_pipeline.train.cost.command import outline_run
 from dflash_pipeline.train.cost.figures import Trainers
 from dflash_pipeline.train.cost.outline import RunOutline
-from dflash_pipeline.train.run.spec import Arithmetic
+from dflash_pipeline.train.resolve import arithmetic, as_begun
 
 from ..checks import blaming, place
 from ..layout import Layout
@@ -62,10 +62,9 @@ def outline_job(job: JobSettings, layout: Layout, intent: Intent) -> JobOutline:
     group = layout.extract[: job.extract.gpus_per_target]
     servers = len(intent.servers.urls) if intent.servers else 0
     extractor = Extractor(group, job.extract.batch_tokens, job.extract.compile, tuple(decoding_batches), servers)
-    train = job.train
     trainers = Trainers(
         devices=layout.train if layout.together else layout.train_alone,
-        arithmetic=Arithmetic(train.precision, train.head_gradient, train.feature_scaling, train.fsdp),
+        arithmetic=arithmetic(as_begun(job.train)),
         frozen_weights=target.frozen,
         entry_bytes=max(one.manifest.entry_bytes(keys.TRAINING) for one in caches),
     )

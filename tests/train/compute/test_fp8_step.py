@@ -30,7 +30,7 @@ def test_weights_cast_once_a_step_give_what_casting_for_each_pack_does(cache, mo
 
 
 def plain_and_fp8_trainers(cache, arch, backend=None, **options):
-    options["arch"] = arch
+    options |= {"arch": arch, "head_gradient": "sparse"}  # test_shortlist.py has the sampled head in float8
     if arch == "lilicorr":  # in a short block of one slot, parts of it have no gradient to compare
         options["block_size"] = 8
     plain = make_trainer(cache, **options)

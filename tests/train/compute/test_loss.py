@@ -105,9 +105,9 @@ def test_loss_and_gradient_equal_the_plain_formulas(cache, monkeypatch, options)
         assert relative_error(trainer.parallel.collect()[name], gradient) < 1e-4, name
 
 
-def test_the_default_sparse_head_keeps_the_loss_and_nearly_keeps_the_gradient(cache):
+def test_the_sparse_head_keeps_the_loss_and_nearly_keeps_the_gradient(cache):
     exact = step_gradients(make_trainer(cache, head_gradient="exact", feature_loss=0))
-    errors = errors_against(exact, step_gradients(make_trainer(cache, feature_loss=0)))
+    errors = errors_against(exact, step_gradients(make_trainer(cache, head_gradient="sparse", feature_loss=0)))
     assert errors.pop("loss") == 0
     assert min(errors.values()) > 0 and max(errors.values()) < 0.1  # measured: 0.073, with an untrained drafter
 

@@ -32,6 +32,7 @@ RUN = {
     "batch_packs": 1,
     "distill": 0,
     "feature_loss": 0,
+    "head_gradient": "sparse",
     "lr": 0.02,
     "pick": "last",
 }

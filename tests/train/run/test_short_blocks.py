@@ -41,7 +41,10 @@ def test_fine_tuning_and_the_smallest_blocks_have_none(tmp_path, cache, run, sha
 
 
 def test_a_run_keeps_its_own_recipe_unless_the_command_gives_another(tmp_path, cache, shapes):
-    train_and_stop(tmp_path, cache, after_step=1, steps=5, batch_packs=1, short_blocks=0.4, momentum=0.8)
+    own = {"short_blocks": 0.4, "momentum": 0.8, "head_gradient": "sparse"}
+    train_and_stop(tmp_path, cache, after_step=1, steps=5, batch_packs=1, **own)
+    with pytest.raises(UserError, match=r"head.gradient: was .?sparse"):
+        train_to(tmp_path, cache, batch_packs=1, head_gradient="sampled")
     with pytest.raises(UserError, match=r"momentum: was 0\.8"):
         train_to(tmp_path, cache, batch_packs=1, momentum=0.9)
     shapes.clear()

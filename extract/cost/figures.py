@@ -16,9 +16,10 @@ from dflash_pipeline.extract.plan.sizes import FLOAT_BYTES
 from .outline import CacheOutline
 from .target_size import TargetSize
 
-SHARE_OF_THE_CARD = 0.83  # that extraction reaches, in docs/performance.md
+# Fitted to the 27B shape in docs/performance.md.
+SHARE_OF_THE_CARD = 0.81  # that extraction reaches
+FLOAT8_SPEED = 1.8  # of a product with its casts, against bf16
 # Estimates.
-FLOAT8_SPEED = 1.8  # of a product, against bf16
 UPLOAD_BYTES_PER_SECOND = 5e9  # of weights, from the page cache
 LAUNCH_SECONDS = 15.0
 WARM_UP_SECONDS = 45.0

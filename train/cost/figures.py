@@ -19,7 +19,7 @@ from .exchange import FLOAT_BYTES, Exchange, StepWork
 from .outline import RunOutline
 
 # Fitted to the 27B drafter's loop in docs/performance.md.
-SHARE_OF_THE_CARD = {"bf16": 0.8, "fp8": 1.21}  # the rate of a pack's arithmetic, against a large bf16 product's
+SHARE_OF_THE_CARD = {"bf16": 0.86, "fp8": 1.32}  # the rate of a pack's arithmetic, against a large bf16 product's
 SAVED_PER_SLOT = 8  # hidden states that a layer keeps for its backward pass, besides the MLP's three
 FP8_COPIES = 2  # of a matrix, a byte each: it is kept in both layouts
 # Estimates.
@@ -88,6 +88,7 @@ def computed(outline: RunOutline, trainers: Trainers, card_flops: float) -> Trai
     arithmetic = trainers.arithmetic
     pack_flops = _pack_flops(outline, arithmetic.head_gradient)
     pack_seconds = pack_flops / (SHARE_OF_THE_CARD[arithmetic.precision] * card_flops)
+    pack_seconds += _added_flops(outline) / (SHARE_OF_THE_CARD["bf16"] * card_flops)
     device_bytes = computed_device_bytes(outline, trainers)
     packs_bytes = (READ_AHEAD + 2) * outline.data.long_pack_tokens * trainers.entry_bytes
     host_bytes = LIBRARIES_BYTES + packs_bytes
@@ -119,7 +120,8 @@ def computed_device_bytes(outline: RunOutline, trainers: Trainers) -> int:
     if trainers.arithmetic.fsdp:
         replica = 3 * FLOAT_BYTES * weights // world + number_bytes * weights // len(drafter.sliding)
     elif trainers.arithmetic.precision == "fp8" and math.ceil(outline.data.batch_packs / world) <= MOST_NARROW_PACKS:
-        replica -= (FLOAT_BYTES - number_bytes) * _layer_weights(outline)
+        matrices = sum(count for name, count in outline.weights.items() if is_matrix(name))
+        replica -= (FLOAT_BYTES - number_bytes) * matrices
     held = number_bytes * trainers.frozen_weights + replica + outline.optimizer_bytes // world
     if trainers.arithmetic.precision == "fp8":
         held += drafter.vocabulary * drafter.hidden + FP8_COPIES * _layer_weights(outline)
@@ -138,7 +140,7 @@ def _pack_flops(outline: RunOutline, head_gradient: str) -> float:
     context = outline.data.pack_tokens
     slots = outline.data.anchors * drafter.block_size
     keys_and_values = 2 * len(drafter.sliding) * drafter.key_heads * drafter.head_size * drafter.hidden
-    per_slot = _layer_weights(outline) + drafter.slot_cost().weights + outline.weights.get(FEATURE_HEAD, 0)
+    per_slot = _layer_weights(outline) + outline.weights.get(FEATURE_HEAD, 0)
     layers = 6 * (slots * per_slot + context * keys_and_values)
     head_passes = {"exact": 2, "sparse": 1 + 1 / SPARSE_SHARE, "sampled": 1 / PROBED_EVERY + 2 / SPARSE_SHARE}
     head = (
@@ -150,6 +152,12 @@ def _pack_flops(outline: RunOutline, head_gradient: str) -> float:
         * drafter.hidden
     )
     return layers + head + 4 * context * outline.weights[FC]  # features need no gradient
+
+
+def _added_flops(outline: RunOutline) -> float:
+    """What an architecture adds to a pack. It computes that in bf16 under any precision."""
+    cost = outline.drafter.slot_cost()
+    return 6 * outline.data.anchors * outline.drafter.block_size * (cost.weights + cost.other_work)
 
 
 def _update_flops(outline: RunOutline) -> float:

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from dflash_pipeline.common.errors import UserError
 
-from .config import DrafterConfig
+from .config import DrafterConfig, SlotCost
 from .layers import Layer, Mask, Memory, Rope, linear
 
 INWARD = 0
 OUTWARD = 1
+PASSES_AS_WEIGHTS = 5800  # for each channel of a layer. It is fitted to DFlash 2's step in docs/performance.md.
 CONVOLUTION_KEYS = {"conv_width": "conv_kernel_size", "conv_group": "conv_group_size"}  # in config.json, by field
 
 
@@ -29,6 +30,12 @@ class ConvolvedConfig(DrafterConfig):
             raise UserError(
                 f"--arch {self.arch} needs a hidden size that {self.conv_group} divides, not {self.hidden}."
             )
+
+    def slot_cost(self) -> SlotCost:
+        if not self.conv_width:
+            return SlotCost()
+        shifts = 2 * 2 * self.conv_width * self.hidden // self.conv_group  # for two sublayers, and two ways
+        return SlotCost(other_work=len(self.sliding) * self.hidden * (shifts + PASSES_AS_WEIGHTS))
 
     @classmethod
     def upgraded_from(cls, config: DrafterConfig) -> Self | None:

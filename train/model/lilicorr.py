@@ -96,7 +96,8 @@ class LiLiCorrConfig(ConvolvedConfig):
         outputs = layers + 3 * width + 2 * self.vector_size  # of the matrices, which each have `width` inputs
         affinities = self.scorer_layers * self.scorer_heads * self.draft_tokens * self.candidates
         saved = self.hidden + 2 * outputs + affinities
-        return SlotCost(self.candidates * width * (self.hidden + outputs), self.candidates * saved)
+        weights = width * (self.hidden + outputs)
+        return SlotCost(self.candidates * weights, self.candidates * saved, super().slot_cost().other_work)
 
     def size_rules(self) -> dict[str, bool]:
         return super().size_rules() | {

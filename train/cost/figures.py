@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from dflash_pipeline.common.cache.codecs import BF16_BYTES
 from dflash_pipeline.train.compute import newton_schulz
 from dflash_pipeline.train.compute.feature_loss import FEATURE_HEAD
-from dflash_pipeline.train.compute.head import SPARSE_SHARE
+from dflash_pipeline.train.compute.head import kept_tokens
 from dflash_pipeline.train.compute.loss import CHUNK_SLOTS
 from dflash_pipeline.train.compute.optimizer import is_matrix
 from dflash_pipeline.train.compute.shortlist import PROBED_EVERY
 from dflash_pipeline.train.data.feed import READ_AHEAD
 from dflash_pipeline.train.distributed.sums import MOST_NARROW_PACKS
+from dflash_pipeline.train.model.config import DrafterConfig
 from dflash_pipeline.train.run.spec import Arithmetic
 from dflash_pipeline.train.run.tensor_files import FC
 
@@ -19,7 +20,7 @@ from .exchange import FLOAT_BYTES, Exchange, StepWork
 from .outline import RunOutline
 
 # Fitted to the 27B drafter's loop in docs/performance.md.
-SHARE_OF_THE_CARD = {"bf16": 0.86, "fp8": 1.32}  # the rate of a pack's arithmetic, against a large bf16 product's
+SHARE_OF_THE_CARD = {"bf16": 0.86, "fp8": 1.34}  # the rate of a pack's arithmetic, against a large bf16 product's
 SAVED_PER_SLOT = 8  # hidden states that a layer keeps for its backward pass, besides the MLP's three
 FP8_COPIES = 2  # of a matrix, a byte each: it is kept in both layouts
 # Estimates.
@@ -86,9 +87,7 @@ def computed(outline: RunOutline, trainers: Trainers, card_flops: float) -> Trai
     """`card_flops` is what a device sustains on a large matrix product."""
     world = len(trainers.devices)
     arithmetic = trainers.arithmetic
-    pack_flops = _pack_flops(outline, arithmetic.head_gradient)
-    pack_seconds = pack_flops / (SHARE_OF_THE_CARD[arithmetic.precision] * card_flops)
-    pack_seconds += _added_flops(outline) / (SHARE_OF_THE_CARD["bf16"] * card_flops)
+    pack_seconds = _pack_seconds(outline, arithmetic, card_flops)
     device_bytes = computed_device_bytes(outline, trainers)
     packs_bytes = (READ_AHEAD + 2) * outline.data.long_pack_tokens * trainers.entry_bytes
     host_bytes = LIBRARIES_BYTES + packs_bytes
@@ -134,7 +133,7 @@ def computed_device_bytes(outline: RunOutline, trainers: Trainers) -> int:
     return int(held + number_bytes * (saved + logits + features))
 
 
-def _pack_flops(outline: RunOutline, head_gradient: str) -> float:
+def _pack_seconds(outline: RunOutline, arithmetic: Arithmetic, card_flops: float) -> float:
     """A weight takes two operations for each token on the way forward, and four on the way back."""
     drafter = outline.drafter
     context = outline.data.pack_tokens
@@ -142,22 +141,26 @@ def _pack_flops(outline: RunOutline, head_gradient: str) -> float:
     keys_and_values = 2 * len(drafter.sliding) * drafter.key_heads * drafter.head_size * drafter.hidden
     per_slot = _layer_weights(outline) + outline.weights.get(FEATURE_HEAD, 0)
     layers = 6 * (slots * per_slot + context * keys_and_values)
-    head_passes = {"exact": 2, "sparse": 1 + 1 / SPARSE_SHARE, "sampled": 1 / PROBED_EVERY + 2 / SPARSE_SHARE}
-    head = (
-        2
-        * head_passes[head_gradient]
-        * outline.data.anchors
-        * drafter.draft_tokens
-        * drafter.vocabulary
-        * drafter.hidden
-    )
-    return layers + head + 4 * context * outline.weights[FC]  # features need no gradient
+    fc = 4 * context * outline.weights[FC]  # features need no gradient
+    for_a_row = 2 * outline.data.anchors * drafter.draft_tokens * drafter.hidden
+    rows_forward, rows_back = head_rows_used(drafter, arithmetic.head_gradient)
+    added = drafter.slot_cost()
+
+    in_its_precision = layers + fc + for_a_row * rows_forward
+    in_bf16 = for_a_row * rows_back + 6 * slots * (added.weights + added.other_work)
+    rates = {precision: share * card_flops for precision, share in SHARE_OF_THE_CARD.items()}
+    return in_its_precision / rates[arithmetic.precision] + in_bf16 / rates["bf16"]
 
 
-def _added_flops(outline: RunOutline) -> float:
-    """What an architecture adds to a pack. It computes that in bf16 under any precision."""
-    cost = outline.drafter.slot_cost()
-    return 6 * outline.data.anchors * outline.drafter.block_size * (cost.weights + cost.other_work)
+def head_rows_used(drafter: DrafterConfig, head_gradient: str) -> tuple[float, float]:
+    """For each slot, on the way forward and on the way back."""
+    rows = drafter.head_rows
+    kept = kept_tokens(rows)
+    if head_gradient == "exact" or kept is None or drafter.slot_cost().needs_exact_head:
+        return rows, rows
+    if head_gradient == "sparse":
+        return rows, kept
+    return rows / PROBED_EVERY + kept, kept
 
 
 def _update_flops(outline: RunOutline) -> float:

@@ -41,6 +41,7 @@ class SlotCost(NamedTuple):
     weights: int = 0  # counted as often as they are used
     saved: int = 0  # numbers kept for the backward pass
     other_work: int = 0  # as the number of weights whose products would take as long
+    needs_exact_head: bool = False  # whatever --head-gradient says
 
 
 @dataclass(frozen=True, kw_only=True)

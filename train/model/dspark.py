@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import OTHER_FIRST_SLOT, YARN, DrafterConfig, named_class
+from .config import OTHER_FIRST_SLOT, YARN, DrafterConfig, SlotCost, named_class
 from .drafter import Drafter, LogitBias, Prediction, Scores, States
 from .layers import linear
 from .sampling import Drawn, draw_in_turn
@@ -40,6 +40,9 @@ class DSparkConfig(DrafterConfig):
     @property
     def sglang_block(self) -> int:
         return self.draft_tokens
+
+    def slot_cost(self) -> SlotCost:
+        return SlotCost(weights=self.markov_rank * self.head_rows, needs_exact_head=self.markov_rank > 0)
 
     def rarities(self) -> list[str]:
         rarities = super().rarities()

@@ -2,17 +2,20 @@ import math
 from dataclasses import replace
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from dflash_pipeline.api import TrainSettings
 from dflash_pipeline.common.cache import FeatureCache
 from dflash_pipeline.train.cost.command import outline_run
 from dflash_pipeline.train.cost.exchange import Exchange
-from dflash_pipeline.train.cost.figures import Trainers, computed
+from dflash_pipeline.train.cost.figures import Trainers, computed, head_rows_used
 from dflash_pipeline.train.run.checkpoints import list_checkpoints
 from dflash_pipeline.train.run.spec import Arithmetic
 from support.commands import TINY_RUN, train_to
 from support.drafters import disguised
 from support.targets import load_target
+from support.trainers import first_pack, make_trainer
 
 
 def outline_of(cache, **options):
@@ -49,3 +52,20 @@ def test_the_hosts_memory_holds_a_checkpoint_or_each_ranks_frozen_weights(cache)
     outline = outline_of(cache)
     assert figures_of(outline).saving_host_bytes == outline.checkpoint_bytes
     assert figures_of(outline, frozen_weights=10**9).saving_host_bytes == 4 * 10**9
+
+
+@pytest.mark.parametrize("arch", ["dflash", "dspark"])
+@pytest.mark.parametrize("head_gradient", ["exact", "sparse", "sampled"])
+def test_the_head_is_counted_as_the_loss_really_uses_it(cache, arch, head_gradient):
+    trainer = make_trainer(cache, arch=arch, head_gradient=head_gradient)
+    drafter = trainer.model.config
+    pack = first_pack(trainer)
+    with torch.no_grad():
+        states = trainer.pack_pass.states(pack)
+    states.hidden.requires_grad_()
+    trainer.parallel.before_pack(first=True, last=True)
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * math.prod(left) * right[1]}  # torch omits it
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        trainer.pack_pass.loss(states, trainer.pack_pass.labels(pack), backward=True)
+    for_a_slot = 2 * drafter.hidden * sum(head_rows_used(drafter, head_gradient)) + 6 * drafter.slot_cost().weights
+    assert counter.get_total_flops() == pytest.approx(states.hidden[..., 0].numel() * for_a_slot, rel=0.03)

@@ -20,6 +20,7 @@ from dflash_pipeline.common.workers.compiler import Compiler
 SPARSE_SHARE = 8  # the sparse gradient is exact for one token in this many
 MIN_KEPT_TOKENS = 4096
 KEPT_MULTIPLE = 128
+PAIRS_AT_ONCE = 1 << 26  # of a slot's pulling tokens, whose number grows with the square of the top-k
 
 
 class Pulls(NamedTuple):
@@ -144,7 +145,13 @@ def _kept_weight(weight: Tensor, weight_sum: Tensor, kept: Tensor) -> Tensor:
 
 def _gradient_at_ids(pulls: Pulls) -> Tensor:
     """There push and pull nearly cancel, so they meet in float32."""
-    same_token = pulls.ids[:, :, None] == pulls.ids[:, None, :]
-    pulled = (same_token * pulls.strengths[:, None, :]).sum(2)
+    slots = max(PAIRS_AT_ONCE // pulls.ids.shape[1] ** 2, 1)
+    pulled = torch.cat(list(map(_pull_on_each_id, pulls.ids.split(slots), pulls.strengths.split(slots))))
     pushed = _pushes(pulls.logits.gather(1, pulls.ids), pulls.normaliser, pulls.strengths.sum(1))
     return (pushed - pulled).to(pulls.logits.dtype)
+
+
+def _pull_on_each_id(ids: Tensor, strengths: Tensor) -> Tensor:
+    """A token that appears twice gets both pulls in both places."""
+    same_token = ids[:, :, None] == ids[:, None, :]
+    return (same_token * strengths[:, None, :]).sum(2)

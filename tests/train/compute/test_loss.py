@@ -89,6 +89,7 @@ def plain_loss(trainer, pack):
 )
 def test_loss_and_gradient_equal_the_plain_formulas(cache, monkeypatch, options):
     monkeypatch.setattr(loss, "CHUNK_SLOTS", 20)  # several chunks, the last one short
+    monkeypatch.setattr("dflash_pipeline.train.compute.head.PAIRS_AT_ONCE", 500)  # and parts within them
     trainer = make_trainer(cache, head_gradient="exact", **options)
     if trainer.model.candidates > 1:  # a random drafter's best 16 would hold none of the teacher's tokens
         trainer.model.candidates = 512

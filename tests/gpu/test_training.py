@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dflash_pipeline.api import EvalSettings, doctor, evaluate
+from dflash_pipeline.common.workers.devices import is_hopper
 from support.chats import read_rows
 from support.commands import train_to
 from support.results import assert_same_weights
@@ -74,3 +75,4 @@ def test_sharding_and_resuming_agree_with_a_replica(tmp_path, caches, precision)
 def test_the_doctor_passes():
     diagnosis = doctor(devices="0")
     assert diagnosis.ok and "compiled flex_attention works" in diagnosis.devices["cuda:0"]
+    assert ("our own attention works" in diagnosis.devices["cuda:0"]) == is_hopper(torch.device("cuda:0"))

@@ -1,4 +1,4 @@
-"""A check of each attention that training may use on a device, forward and backward, against dense SDPA."""
+"""A check of an attention that training may use on a device, forward and backward, against dense SDPA."""
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from dflash_pipeline.train.model.config import MAX_HEAD_SIZE, Reach
 from dflash_pipeline.train.model.layers import Mask
 
 from .attention import Visibility, in_tiles, visibility
-from .walks import has_kernels, in_walks
+from .walks import in_walks
 
 CONTEXT = 512
 SAMPLE_TOKENS = 300
@@ -22,8 +22,8 @@ KEY_HEADS = 2
 TOLERANCE = 0.02
 
 
-def attention_error(device: torch.device) -> float:
-    """The largest relative error among the output and the gradients."""
+def attention_error(device: torch.device, own_kernels: bool = False) -> float:
+    """The largest relative error among the output and the gradients. Those kernels need a device that has them."""
     generator = torch.Generator().manual_seed(0)
 
     def random(tokens: int, heads: int) -> Tensor:
@@ -36,16 +36,14 @@ def attention_error(device: torch.device) -> float:
     slope = random(SLOTS, HEADS)
 
     compiler = Compiler.for_device(device, "bf16")
-    masks: list[Mask] = [in_tiles(seen, CONTEXT) if compiler.compiles else seen]
-    if has_kernels(device, MAX_HEAD_SIZE):
-        masks.append(in_walks(seen, CONTEXT))
+    mask: Mask = seen
+    if compiler.compiles:
+        mask = in_walks(seen, CONTEXT) if own_kernels else in_tiles(seen, CONTEXT)
     rounded = [x.to(compute_dtype(device), copy=True).requires_grad_() for x in exact]
     exact = [x.requires_grad_() for x in exact]
+    ours = _with_gradients(compiler(_attend)(mask, *rounded), rounded, slope)
     theirs = _with_gradients(_attend_densely(seen, *exact), exact, slope)
-    errors = []
-    for mask in masks:
-        ours = _with_gradients(compiler(_attend)(mask, *rounded), rounded, slope)
-        errors += [(found - expected).norm() / expected.norm() for found, expected in zip(ours, theirs)]
+    errors = [(found - expected).norm() / expected.norm() for found, expected in zip(ours, theirs)]
     return float(torch.stack(errors).max())
 
 

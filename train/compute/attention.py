@@ -1,4 +1,7 @@
-"""What each slot may see, and attention under that rule: compiled flex_attention on a GPU, SDPA anywhere."""
+"""What each slot may see, and attention under that rule: SDPA anywhere, and compiled flex_attention on a GPU.
+
+walks.py takes the place of the second on some cards.
+"""
 
 from typing import NamedTuple, cast
 

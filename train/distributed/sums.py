@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dflash_pipeline.common.workers.ranks import Worker
 
-# A sum of n packs in bfloat16 errs by about 0.12% × √n, and a gradient that was computed in float8 by about 10%.
+# A sum of n packs in bfloat16 errs by about 0.12% × √n, and a gradient that has passed through float8 by about 10%.
 MOST_NARROW_PACKS = 32
 
 

@@ -12,6 +12,7 @@ from support.trainers import errors_against, fix_candidates, make_trainer, step_
 
 pytestmark = pytest.mark.gpu
 PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
+PACKS_OF_TWO_LISTS = {"pack_tokens": 1024, "anchors": 640, "block_size": 8}  # a shortlist serves 512 blocks
 
 
 @pytest.mark.parametrize(
@@ -41,11 +42,12 @@ def test_a_steps_loss_and_gradients_match_sdpa_in_float32(cache, options, loss_b
     assert loss_error < loss_bound and median < median_bound and worst < worst_bound, errors
 
 
+@pytest.mark.parametrize("packs", [PACKS, PACKS_OF_TWO_LISTS], ids=["one list", "two lists"])
 @pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.06), ("fp8", 0.15)])
-def test_the_sampled_head_is_as_close_to_the_exact_one_as_on_the_cpu(cache, precision, bound):
+def test_the_sampled_head_is_as_close_to_the_exact_one_as_on_the_cpu(cache, precision, bound, packs):
     gradients = []
     for head_gradient in ("exact", "sampled"):
-        trainer = make_trainer(cache, device="cuda:0", head_gradient=head_gradient, precision=precision, **PACKS)
+        trainer = make_trainer(cache, device="cuda:0", head_gradient=head_gradient, precision=precision, **packs)
         with trainer.compiler.warmed(trainer.warm_up):
             gradients.append(step_gradients(trainer))
     errors = errors_against(*gradients)

@@ -130,8 +130,10 @@ def test_an_architecture_is_offered_tokens_with_their_own_logits(cache):
     assert torch.cat(offsets).abs().max() < 1e-4
 
 
-def test_the_warmed_path_never_compiles_again(cache, monkeypatch):
+@pytest.mark.parametrize("most_slots", [64, 40], ids=["one list", "a list and a shorter chunk's"])
+def test_the_warmed_path_never_compiles_again(cache, monkeypatch, most_slots):
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(Shortlister, "most_slots", lambda *_: most_slots)  # a pack has 64
     torch.compiler.reset()
     options = {"head_gradient": "sampled", "draft_layers": 1, "short_blocks": 0}
     expected = step_gradients(make_trainer(cache, **options))

@@ -5,6 +5,7 @@ import torch
 
 from dflash_pipeline.api import EvalSettings, doctor, evaluate
 from dflash_pipeline.common.workers.devices import is_hopper
+from dflash_pipeline.train.compute.shortlist import Shortlister
 from support.chats import read_rows
 from support.commands import train_to
 from support.results import assert_same_weights
@@ -12,7 +13,6 @@ from support.trainers import errors_against, fix_candidates, make_trainer, step_
 
 pytestmark = pytest.mark.gpu
 PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
-PACKS_OF_TWO_LISTS = {"pack_tokens": 1024, "anchors": 640, "block_size": 8}  # a shortlist serves 512 blocks
 
 
 @pytest.mark.parametrize(
@@ -42,12 +42,13 @@ def test_a_steps_loss_and_gradients_match_sdpa_in_float32(cache, options, loss_b
     assert loss_error < loss_bound and median < median_bound and worst < worst_bound, errors
 
 
-@pytest.mark.parametrize("packs", [PACKS, PACKS_OF_TWO_LISTS], ids=["one list", "two lists"])
+@pytest.mark.parametrize("most_slots", [512, 320], ids=["one list", "two lists"])
 @pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.06), ("fp8", 0.15)])
-def test_the_sampled_head_is_as_close_to_the_exact_one_as_on_the_cpu(cache, precision, bound, packs):
+def test_the_sampled_head_is_as_close_to_the_exact_one_as_on_the_cpu(cache, monkeypatch, precision, bound, most_slots):
+    monkeypatch.setattr(Shortlister, "most_slots", lambda *_: most_slots)  # a pack has 512
     gradients = []
     for head_gradient in ("exact", "sampled"):
-        trainer = make_trainer(cache, device="cuda:0", head_gradient=head_gradient, precision=precision, **packs)
+        trainer = make_trainer(cache, device="cuda:0", head_gradient=head_gradient, precision=precision, **PACKS)
         with trainer.compiler.warmed(trainer.warm_up):
             gradients.append(step_gradients(trainer))
     errors = errors_against(*gradients)

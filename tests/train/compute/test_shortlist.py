@@ -109,6 +109,25 @@ def test_a_step_is_close_to_the_exact_one_and_validation_is_exact(cache, precisi
     assert sampled.validate() == exact.validate()
 
 
+def test_a_step_with_two_lists_in_each_pack_is_close_to_the_exact_one(cache, monkeypatch):
+    monkeypatch.setattr(Shortlister, "most_slots", lambda *_: 320)  # a pack has 512
+    options = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
+    exact = make_trainer(cache, head_gradient="exact", **options)
+    sampled = make_trainer(cache, head_gradient="sampled", **options)
+    live_slots = []
+    make_list = Shortlister.__call__
+
+    def noting_live_slots(self, hidden, labels):
+        live_slots.append(int(labels.live.sum()))
+        return make_list(self, hidden, labels)
+
+    monkeypatch.setattr(Shortlister, "__call__", noting_live_slots)
+    errors = errors_against(step_gradients(exact), step_gradients(sampled))
+    assert len(live_slots) == 2 * sampled.spec.data.batch_packs and all(live_slots)
+    assert 0 < errors.pop("loss") < 1e-3
+    assert max(errors.values()) < 0.06
+
+
 def test_dspark_gets_all_logits_since_its_bias_learns_for_every_token(cache):
     exact = step_gradients(make_trainer(cache, arch="dspark", head_gradient="exact"))
     sampled = step_gradients(make_trainer(cache, arch="dspark", head_gradient="sampled"))

@@ -6,6 +6,7 @@ SETTINGS, such as draft_layers=3, replace the defaults.
 
 import statistics
 import tempfile
+import time
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,7 +47,10 @@ def report_steps(trainer: Trainer, results: list[StepResult]) -> float:
 
 
 def time_saving(trainer: Trainer, packs: Iterator[Pack], usual_seconds: float, folder: Path) -> None:
-    """`usual_seconds` are those of a step while nothing is being saved."""
+    """`usual_seconds` are those of a step while nothing is being saved.
+
+    A thread that waits for a GPU spins. So if the steps are slow and their thread is idle, the host held them up.
+    """
     spec = trainer.spec
     steps_gib = peak_gib()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -62,18 +66,20 @@ def time_saving(trainer: Trainer, packs: Iterator[Pack], usual_seconds: float, f
         ready = clock()
         saver.begin(State(1, spec.drafter.to_json(), spec.description.target, {}))
         copied = clock()
-        steps = 0
+        busy_before = time.thread_time()
+        results: list[StepResult] = []
         while saver.is_saving:
-            trainer.step(packs, spec.schedule.rate(steps))
-            steps += 1
+            results.append(trainer.step(packs, spec.schedule.rate(len(results))))
         seconds = clock() - copied
+        busy_seconds = time.thread_time() - busy_before
         saver.finish()
     report(
         saving="in the background",
         pause_seconds=copied - ready,
-        steps_while_writing=steps,
-        their_seconds=seconds,
-        their_share_of_the_usual_rate=steps * usual_seconds / seconds,
+        seconds_of_each_step_while_writing=[round(result.seconds, 2) for result in results],
+        their_share_of_the_usual_rate=len(results) * usual_seconds / seconds,
+        their_data_wait_seconds=sum(result.totals.data_wait for result in results),
+        their_threads_busy_share=busy_seconds / seconds,
         snapshot_gb=saver.snapshot.bytes / 1e9,
         snapshot_setup_seconds=ready - began,
         peak_gib_before_saving=steps_gib,

@@ -30,7 +30,7 @@ from .run.origin import cache_facts, licence_of, public_name
 from .run.spec import Arithmetic, Description, RunSpec, TrainingData
 from .run.state import CacheId, Inputs, Origin
 from .run.tensor_files import FC
-from .settings import TrainSettings
+from .settings import HeadGradient, TrainSettings
 
 WARMUP_DIVISOR = 20
 MAX_WARMUP_STEPS = 200
@@ -83,7 +83,7 @@ def resolve(
         momentum=optimizer.momentum,
         initial_outputs=initial_outputs,
         short_blocks=schedule.short_share,
-        head_gradient=settings.head_gradient or defaults.HEAD_GRADIENT,
+        head_gradient=_head_gradient(settings),
     )
     return RunSpec(
         out=Path(settings.out),
@@ -106,10 +106,14 @@ def resolve(
 def arithmetic(settings: TrainSettings) -> Arithmetic:
     return Arithmetic(
         precision=settings.precision,
-        head_gradient=settings.head_gradient or defaults.HEAD_GRADIENT,
+        head_gradient=_head_gradient(settings),
         feature_scaling=settings.feature_scaling,
         fsdp=settings.fsdp,
     )
+
+
+def _head_gradient(settings: TrainSettings) -> HeadGradient:
+    return settings.head_gradient or defaults.HEAD_GRADIENT
 
 
 def as_begun(settings: TrainSettings) -> TrainSettings:

@@ -32,6 +32,7 @@ MOMENTUM = 0.9
 INITIAL_OUTPUTS: Final = "random"
 SHORT_BLOCKS = 0.6
 FEATURE_LOSS = 4.0
+HeadGradient = Literal["sparse", "sampled", "exact"]
 HEAD_GRADIENT: Final = "sampled"
 # A resumed run keeps its own values of these, whatever their defaults have become.
 KEPT_ON_RESUMING = ("momentum", "initial_outputs", "short_blocks", "feature_loss", "head_gradient")
@@ -112,7 +113,7 @@ class TrainSettings(Settings):
     )
     weight_decay: float = option("Decoupled, on the matrices.", 0.0, low=0)
     precision: Literal["bf16", "fp8"] = option("Of the matrix products on a GPU. The CPU uses float32.", "bf16")
-    head_gradient: Literal["sparse", "sampled", "exact"] | None = option(
+    head_gradient: HeadGradient | None = option(
         "Sparse treats the unlikeliest tokens as one. Sampled gives only a sample of them logits at all. "
         f"Default: {HEAD_GRADIENT}.",
         None,

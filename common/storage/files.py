@@ -14,6 +14,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import tenacity
 
 from dflash_pipeline.common.errors import Unreachable, UserError
@@ -135,7 +136,8 @@ def stream(path: Path) -> Iterator[Bytes]:
     with reading(path), closing(OpenFile(path)) as file:
         opened = file.version
         for offset in range(0, opened.size, READ_BYTES):
-            piece = bytearray(min(READ_BYTES, opened.size - offset))
+            # A bytearray would be zeroed under the GIL, and so slow training while a checkpoint is checksummed.
+            piece = np.empty(min(READ_BYTES, opened.size - offset), np.uint8).data
             file.fill([piece], offset)
             if file.version != opened:
                 raise Unreachable(f"{path} changed while it was being read. Run the same command again.")

@@ -32,7 +32,7 @@ def test_fp8_errs_as_much_as_its_emulation_and_leaves_held_out_samples_exact(tmp
         extract_to(tmp_path / name, targets(kind), data, devices=devices, codec="bf16", precision="fp8", limit=20)
     cache = FeatureCache.open(tmp_path / "gpu")
     emulated = FeatureCache.open(tmp_path / "cpu")
-    model = load_target(targets(kind))
+    model = load_target(targets(kind), "cuda")
 
     def error(cache, samples):
         expected = [solo_features(model, cache[one].input_ids, cache.manifest.layers)[0] for one in samples]

@@ -22,7 +22,7 @@ PACKS = {"pack_tokens": 512, "anchors": 64, "block_size": 8}
         ({"arch": "dflash2", "feature_loss": 0}, 2e-4, 0.026, 0.085),  # 5e-5, 0.018, 0.060
         ({"arch": "dspark", "feature_loss": 0}, 2e-4, 0.014, 0.024),  # 1e-5, 0.0093, 0.016
         ({"precision": "fp8", "feature_loss": 0}, 2e-3, 0.14, 0.21),  # 5e-4, 0.11, 0.16
-        ({"sliding_window": 20}, 2e-4, 0.017, 0.023),  # in bf16 on a CPU, and not yet on a GPU: 4e-5, 0.011, 0.015
+        ({"sliding_window": 20}, 2e-4, 0.017, 0.023),  # 2e-5, 0.011, 0.0225
     ],
     ids=str,
 )

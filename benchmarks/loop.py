@@ -39,7 +39,8 @@ def report_steps(trainer: Trainer, results: list[StepResult]) -> float:
     metrics = [StepMetrics.of(result, state, spec, trainer.device) for result in results]
     names = ("seconds", "tokens_per_second", "data_wait", "padding", "dead_slots", "gpu_memory")
     means = {name: statistics.mean(getattr(step, name) for step in metrics) for name in names}
-    lengths = ragged_lengths(POOL_SAMPLES)  # a small cache has fewer samples to choose from, and so more padding
+    # A small cache has fewer samples to choose from than a whole pool, and so more padding.
+    lengths = ragged_lengths(POOL_SAMPLES).clip(max=spec.data.pack_tokens)
     filled = np.bincount(best_fit(lengths, spec.data.pack_tokens), lengths)
     padding = 1 - filled.mean() / spec.data.pack_tokens
     report(ms_per_pack=1000 * means["seconds"] / spec.data.batch_packs, **means, whole_pool_padding=padding)
